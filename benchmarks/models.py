@@ -1,0 +1,137 @@
+"""Fetches or exports the five reference models.
+
+    python benchmarks/models.py [--seeded] [--exporter dynamo] [--folder DIR] [NAME ...]
+
+Each model is written as NAME.onnx beside NAME.npz, a batch of one sample input. With --seeded nothing is
+downloaded: the same architectures get seeded weights that make every layer matter.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+NAMES = ("resnet50", "mobilenetv2", "minilm", "bert", "vit")
+FOLDER = Path(__file__).parent / "models"
+TEXT = ("minilm", "bert")
+
+
+def sample_inputs(name, batch=1, length=128, seed=0):
+    """Smooth 224x224 images, or token ids whose last quarter is padding."""
+    rng = np.random.default_rng(seed)
+    if name not in TEXT:
+        coarse = rng.standard_normal((batch, 3, 14, 14)).repeat(16, 2).repeat(16, 3)
+        return {"image": (coarse + 0.3 * rng.standard_normal(coarse.shape)).astype(np.float32)}
+    mask = np.ones((batch, length), np.int64)
+    mask[:, length - length // 4 :] = 0
+    ids = rng.integers(1000, 30000, (batch, length)) * mask
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def torch_model(name, seeded):
+    """The model as a PyTorch module in evaluation mode, with positional inputs and one output."""
+    import torch
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self, inner, keywords):
+            super().__init__()
+            self.inner, self.keywords = inner, keywords
+
+        def forward(self, *inputs):
+            return self.inner(**dict(zip(self.keywords, inputs)))[0]
+
+    torch.manual_seed(0)
+    if name == "resnet50":
+        import timm
+
+        model = timm.create_model("resnet50.a1_in1k", pretrained=not seeded)
+    elif name == "mobilenetv2":
+        import torchvision
+
+        model, seeded = torchvision.models.mobilenet_v2(), True
+    elif name == "vit":
+        from transformers import ViTConfig
+        from transformers import ViTForImageClassification as ViT
+
+        inner = ViT(ViTConfig(num_labels=1000)) if seeded else ViT.from_pretrained("google/vit-base-patch16-224")
+        model = FirstOutput(inner, ["pixel_values"])
+    else:
+        from transformers import BertConfig, BertModel
+
+        small = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+        if seeded:
+            inner = BertModel(BertConfig(**(small if name == "minilm" else {})), add_pooling_layer=False)
+        else:
+            repo = "sentence-transformers/all-MiniLM-L6-v2" if name == "minilm" else "google-bert/bert-base-uncased"
+            inner = BertModel.from_pretrained(repo, add_pooling_layer=False)
+        model = FirstOutput(inner, list(sample_inputs(name)))
+    if seeded:
+        enliven(model, name)
+    return model.eval()
+
+
+def enliven(model, name):
+    """Replaces the default initialisation, under which a broken layer can leave the output unchanged."""
+    import torch
+
+    batch_norms = []
+    with torch.no_grad():
+        for path, module in model.named_modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                # A network of unit-gain random layers is chaotic, which a trained one is not: damp the
+                # residual branches, and keep most activations on the linear side of their ReLU.
+                gain = 0.3 if path.endswith("bn3") else 1.0
+                module.weight.uniform_(0.7 * gain, 1.3 * gain)
+                module.bias.normal_(0.7 * gain, 0.2 * gain)
+                module.reset_running_stats()
+                module.momentum = None
+                batch_norms.append(module)
+            elif isinstance(module, torch.nn.LayerNorm):
+                module.weight.uniform_(0.7, 1.3)
+                module.bias.normal_(0, 0.1)
+            elif isinstance(module, torch.nn.Linear):
+                module.weight.normal_(0, 0.8 * module.in_features**-0.5)
+                module.bias.normal_(0, 0.1)
+        if batch_norms:
+            model.train()(torch.from_numpy(sample_inputs(name, batch=8, seed=1)["image"]))
+
+
+def export(name, folder, seeded, exporter):
+    path = folder / f"{name}.onnx"
+    inputs = sample_inputs(name)
+    np.savez(path.with_suffix(".npz"), **inputs)
+    if name == "minilm" and not seeded and exporter == "torchscript":
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+        return
+    import torch
+
+    axes = {0: "batch", 1: "sequence"} if name in TEXT else {0: "batch"}
+    if exporter == "dynamo":
+        options = {"dynamo": True, "external_data": False, "verbose": False}
+        shapes = tuple(axes for _ in inputs)
+        options["dynamic_shapes"] = shapes if name in ("resnet50", "mobilenetv2") else (shapes,)
+    else:
+        options = {"dynamo": False, "opset_version": 17, "dynamic_axes": dict.fromkeys(inputs, axes)}
+    example = tuple(map(torch.from_numpy, sample_inputs(name, batch=2).values()))
+    model = torch_model(name, seeded)
+    torch.onnx.export(model, example, path, input_names=list(inputs), output_names=["output"], **options)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=", ".join(NAMES))
+    parser.add_argument("--seeded", action="store_true")
+    parser.add_argument("--exporter", choices=["torchscript", "dynamo"], default="torchscript")
+    parser.add_argument("--folder", type=Path, default=FOLDER)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name in args.names:
+        export(name, args.folder, args.seeded, args.exporter)
+        print("wrote", args.folder / f"{name}.onnx")
+
+
+if __name__ == "__main__":
+    main()

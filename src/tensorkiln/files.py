@@ -1,0 +1,33 @@
+"""Writing a file so that readers see all of it or none of it."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tensorkiln.errors import Error
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a new file that takes the place of `path` only if the block finishes."""
+    final = Path(path).resolve()
+    partial = final.parent / f".{final.name[:100]}.{secrets.token_hex(4)}.partial"
+    try:
+        if final.exists() and not final.is_file():
+            raise Error(f"cannot write {path}: it is not a regular file")
+        with partial.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+                partial.replace(final)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error

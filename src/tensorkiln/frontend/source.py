@@ -1,0 +1,86 @@
+"""Finding and reading an ONNX model, with a plain message for each way in which that goes wrong."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir
+from google.protobuf.message import DecodeError
+
+from tensorkiln.errors import Error
+from tensorkiln.files import PathLike
+
+ModelSource = PathLike | bytes | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class Model:
+    label: str
+    proto: onnx.ModelProto
+    path: Path | None
+
+    def parsed(self) -> onnx_ir.Model:
+        try:
+            model = onnx_ir.from_proto(self.proto)
+            model.graph.sort()
+        except (onnx_ir.serde.SerdeError, ValueError) as error:
+            raise Error(f"{self.label} is not a valid ONNX model: {_root_cause(error)}") from error
+        if self.path:
+            onnx_ir.external_data.set_base_dir(model.graph, self.path.parent.resolve())
+        return model
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def read_model(source: ModelSource) -> Model:
+    if isinstance(source, onnx.ModelProto):
+        return Model("the model", source, None)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Model("the model", _parse(bytes(source), "the model"), None)
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"a model is a path, 'hf:OWNER/REPO/FILE', bytes or a ModelProto, not {type(source).__name__}")
+    label = os.fspath(source)
+    path = _download(label) if label.startswith("hf:") else Path(label)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {label}: {error.strerror}\nGive the path of an .onnx file.") from error
+    return Model(label, _parse(content, label), path)
+
+
+def _parse(content: bytes, label: str) -> onnx.ModelProto:
+    if not content:
+        raise Error(f"{label} is empty\nExport or download the model again.")
+    if content.startswith(b"version https://git-lfs"):
+        raise Error(f"{label} is a Git LFS pointer, not the model\nRun `git lfs pull` to fetch the real file.")
+    try:
+        proto = onnx.load_model_from_string(content)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if proto.ir_version and proto.graph.output and proto.opset_import:
+        return proto
+    # Writers put the IR version first: field 1, a small number.
+    if content[0] == 0x08 and content[1:2] < b"\x20":
+        raise Error(f"{label} is truncated or damaged ({len(content):,} bytes)\nCopy or download it again.")
+    raise Error(f"{label} is not an ONNX model\nExport one first, for example with torch.onnx.export.")
+
+
+def _download(label: str) -> Path:
+    """Fetches a file from the Hugging Face Hub, or finds it in the hub's cache."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download
+
+    parts = label.removeprefix("hf:").split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise Error(f"{label} does not name a file\nWrite hf:OWNER/REPO/FILE.")
+    try:
+        path = Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # The hub's errors, its HTTP client's and the file system's share no base.
+        reason = str(error).strip().splitlines()[0]
+        raise Error(f"cannot fetch {label}: {reason}\nCheck the name and the network.") from error
+    return path

@@ -1,0 +1,1 @@
+"""Dimensions, scalar expressions, primitives, graphs, kernel stages and their NumPy meaning."""

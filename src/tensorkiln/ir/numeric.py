@@ -1,0 +1,141 @@
+"""The NumPy spelling of scalar functions and fused expressions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Atom, Dim, Sizes, Symbol
+from tensorkiln.ir.expr import Expr, Lookup, Speller
+from tensorkiln.ir.scalar import COMBINERS
+from tensorkiln.ir.types import F64, Array, DType, identity_of, is_float
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
+
+
+def _cast(x: Array, dtype: DType) -> Array:
+    if not is_float(x.dtype) or dtype.kind not in "iu":
+        return x.astype(dtype)
+    limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(F64))
+    return np.where(wide >= limits.max, dtype.type(limits.max), np.maximum(wide, limits.min).astype(dtype))
+
+
+def _erf(x: Array) -> Any:
+    from scipy.special import erf  # Slow to import, and many models never need it.
+
+    return erf(x)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "fma": lambda a, b, c: (a.astype(F64) * b + c).astype(a.dtype),
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "pow": np.power,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "select": np.where,
+}
+_INDEX_CALLS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+def reduce_array(kind: str, x: Array, axes: tuple[int, ...]) -> Array:
+    ufunc: Any = FUNCTIONS[COMBINERS[kind]]
+    return np.asarray(ufunc.reduce(x, axes, x.dtype, keepdims=True, initial=identity_of(kind, x.dtype)))
+
+
+def _spelled(fn: Callable[..., Any]) -> Callable[..., Array]:
+    return lambda speller, node, *args: np.asarray(fn(*args))
+
+
+class NumpySpeller(Speller[Array]):
+    """Evaluates an expression at many points at once.
+
+    `points` gives each axis an array of positions; they broadcast against each other. `retype` chooses the
+    type to compute in, for example float64 in place of every float.
+    """
+
+    table = {  # noqa: RUF012
+        **{name: _spelled(fn) for name, fn in FUNCTIONS.items()},
+        "cast": lambda speller, node, x: _cast(x, speller.retype(node.dtype)),
+        "bitcast": lambda speller, node, x: x.view(node.dtype),
+    }
+
+    def __init__(
+        self,
+        known: Mapping[Expr, Array] | None = None,
+        retype: Callable[[DType], DType] = lambda dtype: dtype,
+        points: Mapping[Atom, Array] | None = None,
+        memory: Mapping[int, Array] | None = None,
+        sizes: Sizes | None = None,
+    ) -> None:
+        super().__init__(known)
+        self.retype, self.points, self.memory, self.sizes = retype, dict(points or {}), memory or {}, sizes
+
+    def position(self, dim: Dim) -> Array:
+        def leaf(atom: Atom) -> Any:
+            if isinstance(atom, Symbol):
+                return dims.resolve(atom.dim, self.sizes)
+            return self(atom.expr) if isinstance(atom, Lookup) else self.points[atom]
+
+        return np.asarray(dims.fold(dim, leaf, _INDEX_CALLS))
+
+    def _holds(self, guards: tuple[Dim, ...]) -> Array:
+        result = np.array(True)
+        for guard in guards:
+            result = result & (self.position(guard) >= 0)
+        return np.asarray(result)
+
+    def const(self, node: Expr) -> Array:
+        return np.array(node.data, self.retype(node.dtype))
+
+    def index(self, node: Expr) -> Array:
+        return self.position(node.indices[0])
+
+    def within(self, node: Expr) -> Array:
+        return self._holds(node.indices)
+
+    def load(self, node: Expr) -> Array:
+        valid, dtype = self._holds(node.indices[1:]), self.retype(node.dtype)
+        memory = self.memory[node.data.slot]
+        if not valid.any():
+            return np.zeros(valid.shape, dtype)
+        values = memory[np.where(valid, self.position(node.indices[0]), 0)]
+        return np.where(valid, values.astype(dtype), dtype.type(0))
+
+    def reduce(self, node: Expr) -> Array:
+        kind, axes = node.data
+        extents = dims.resolve_shape([axis.extent for axis in axes], self.sizes)
+        # The reduced axes become one new leading dimension, so that outer values still broadcast.
+        depth = max((points.ndim for points in self.points.values()), default=0)
+        grid = np.indices(extents).reshape(len(axes), int(np.prod(extents)), *[1] * depth)
+        outer = {e: v for e, v in self.known.items() if e.free.isdisjoint(axes)}
+        inner = NumpySpeller(outer, self.retype, self.points | dict(zip(axes, grid)), self.memory, self.sizes)
+        body = inner(node.args[0] * node.args[1] if kind == "dot" else node.args[0])
+        body = np.broadcast_to(body, np.broadcast_shapes(body.shape, grid.shape[1:]))
+        return np.asarray(reduce_array("sum" if kind == "dot" else kind, body, (0,))[0])

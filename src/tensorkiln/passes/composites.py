@@ -1,0 +1,127 @@
+"""Recognising GELU, layer norm and attention in their spelled-out forms, and writing composites out."""
+
+import math
+
+from tensorkiln.ir import dims, expr
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.types import F32
+from tensorkiln.passes.patterns import Pattern, match
+from tensorkiln.passes.rewriter import Rewriter, rewrites
+
+#: How many maps may lie between the product of Q and K and the softmax.
+LONGEST_SCORE = 8
+#: The attention kernels keep a block of whole rows of Q and of the result on chip.
+WIDEST_HEAD = 256
+
+_GATES: list[Pattern] = [
+    ("add", ("erf", scaled), 1.0) for scaled in (("div", "x", math.sqrt(2)), ("mul", "x", math.sqrt(0.5)))
+]
+_GELUS: list[Pattern] = [
+    ("mul", ("mul", a, b), c)
+    for gate in _GATES
+    for a, b, c in (("x", gate, 0.5), ("x", 0.5, gate), (gate, 0.5, "x"))
+]
+
+
+@rewrites("mul")
+def recognise_gelu(g: Rewriter, value: Value) -> Value | None:
+    """x * 0.5 * (1 + erf(x / sqrt(2))), in any order."""
+    found = next(filter(None, (match(pattern, value) for pattern in _GELUS)), None)
+    return found["x"].apply("gelu") if found else None
+
+
+def _averaged(value: Value) -> tuple[Value, tuple[int, ...]] | None:
+    """(x, axes) if `value` is the mean of x along those axes."""
+    if value.fn != "div" or not isinstance((total := value.inputs[0]).op, p.Reduce) or total.op.kind != "sum":
+        return None
+    (x,), axes = total.inputs, total.op.axes
+    return (x, axes) if value.inputs[1].number == dims.product(x.shape[axis] for axis in axes) else None
+
+
+@rewrites("div")
+def recognise_norm(g: Rewriter, value: Value) -> Value | None:
+    """d / sqrt(mean(d * d) + epsilon), where d = x - mean(x)."""
+    centred = ("sub", "x", (p.Broadcast, "mean"))
+    found = match(("div", centred, (p.Broadcast, ("sqrt", ("add", "variance", "epsilon")))), value)
+    if not found or (epsilon := found["epsilon"].number) is None:
+        return None
+    mean, variance = _averaged(found["mean"]), _averaged(found["variance"])
+    if not mean or not variance or mean != (found["x"], variance[1]):
+        return None
+    if variance[0].fn != "mul" or variance[0].inputs != (value.inputs[0],) * 2:
+        return None
+    return g.add(p.Norm(mean[1], epsilon), [found["x"]], value.dtype, value.shape)
+
+
+def _unscaled(g: Rewriter, x: Value) -> tuple[Value, float]:
+    """(y, s) with x = y * s, looking through views."""
+    if isinstance(x.op, p.View):
+        source, scale = _unscaled(g, x.inputs[0])
+        return g.like(x, source), scale
+    if x.fn in ("mul", "div") and (number := x.inputs[1].number) and math.isfinite(number):
+        return x.inputs[0], number if x.fn == "mul" else 1 / number
+    return x, 1.0
+
+
+@rewrites(p.MatMul)
+def recognise_attention(g: Rewriter, value: Value) -> Value | None:
+    """softmax(f(Q K^T)) V, where f is any element-wise function, such as a scale and a mask."""
+    weights, v = value.inputs
+    guarded = match(("select", ("not", ("eq", "w", "w")), 0.0, "w"), weights)
+    softmax = guarded["w"] if guarded else weights
+    if softmax.op != p.Softmax(value.rank - 1) or value.dtype != F32 or v.rank != value.rank:
+        return None
+    # The scores are never formed, so nothing else may need them.
+    found = _product_behind(g, softmax.inputs[0])
+    if not found or g.shared(weights) or found.inputs[1].rank != value.rank:
+        return None
+    (q, q_scale), (k, k_scale) = (_unscaled(g, x) for x in found.inputs)
+    if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (q.shape[-1], v.shape[-1])):
+        return None
+    raw = expr.arg(0, F32) if q_scale * k_scale == 1 else expr.arg(0, F32) * (q_scale * k_scale)
+    extras: list[Value] = []
+    score = _as_expression(g, softmax.inputs[0], found, raw, extras)
+    operands = [q, g.move_axis(k, -1, -2), v, *extras]
+    return g.add(p.Attention(score, zero_nan=bool(guarded)), operands, value.dtype, value.shape)
+
+
+def _product_behind(g: Rewriter, scores: Value, depth: int = LONGEST_SCORE) -> Value | None:
+    """The matrix product that `scores` is computed from, element by element."""
+    if g.shared(scores) or depth == 0:
+        return None
+    if isinstance(scores.op, p.MatMul):
+        return scores
+    return next(filter(None, (_product_behind(g, x, depth - 1) for x in scores.inputs if scores.fn)), None)
+
+
+def _as_expression(g: Rewriter, scores: Value, product: Value, raw: Expr, extras: list[Value]) -> Expr:
+    """The maps from `product` to `scores` as one expression. Their other operands are added to `extras`."""
+    if scores is product:
+        return raw
+    if scores.number is not None:
+        return expr.const(scores.number, scores.dtype)
+    if scores.fn and _product_behind(g, scores) is product:
+        return Expr(scores.fn, scores.dtype, [_as_expression(g, x, product, raw, extras) for x in scores.inputs])
+    extras.append(scores)
+    return expr.arg(len(extras), scores.dtype)
+
+
+@rewrites(p.Softmax)
+def expand_softmax(g: Rewriter, value: Value) -> Value:
+    assert isinstance(value.op, p.Softmax)
+    x, axes = value.inputs[0], [value.op.axis]
+    exponentials = (x - g.reduce("max", x, axes)).apply("exp")
+    return exponentials * (1 / g.reduce("sum", exponentials, axes))
+
+
+@rewrites(p.Norm)
+def expand_norm(g: Rewriter, value: Value) -> Value:
+    assert isinstance(value.op, p.Norm)
+    centred = value.inputs[0] - g.mean(value.inputs[0], value.op.axes)
+    return centred * (1 / (g.mean(centred * centred, value.op.axes) + value.op.epsilon).apply("sqrt"))
+
+
+RECOGNISE = (recognise_gelu, recognise_norm, recognise_attention)
+EXPAND = (expand_softmax, expand_norm)

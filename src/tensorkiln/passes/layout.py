@@ -1,0 +1,89 @@
+"""Choosing layouts by sinking transposes towards the outputs until they meet and cancel.
+
+Convolutions and pools arrive wrapped in transposes, so a region between two of them ends up channels-last.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.dims import Dim, at_most
+from tensorkiln.ir.graph import Value
+from tensorkiln.passes.rewriter import Rewriter, Rule, rewrites
+
+T = TypeVar("T")
+
+
+def _unpermuted(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
+    return tuple(items[perm.index(axis)] for axis in range(len(perm)))
+
+
+def _before_transpose(op: p.Op, perm: tuple[int, ...]) -> p.Op:
+    """The primitive that does the same to a tensor which has not been transposed yet."""
+    match op:
+        case p.Reduce(_, axes) | p.Norm(axes):
+            return replace(op, axes=tuple(sorted(perm[axis] for axis in axes)))
+        case p.Concat(axis) | p.Softmax(axis):
+            return replace(op, axis=perm[axis])
+        case p.Slice(starts, steps):
+            return p.Slice(_unpermuted(starts, perm), _unpermuted(steps, perm))
+        case p.Pad(before):
+            return replace(op, before=_unpermuted(before, perm))
+    return op
+
+
+def _has_no_layout(x: Value) -> bool:
+    return x.static or isinstance(x.op, p.Fill | p.Broadcast)
+
+
+@rewrites(p.Map, p.Reduce, p.Norm, p.Softmax, p.Concat, p.Slice, p.Pad)
+def sink_transpose(g: Rewriter, value: Value) -> Value | None:
+    """f(transpose(x), y) = transpose(f(x, y')), where y' is y transposed the other way."""
+    orders = {x.op.perm if isinstance(x.op, p.Transpose) else () for x in value.inputs if not _has_no_layout(x)}
+    if len(orders) != 1 or not (perm := orders.pop()):
+        return None
+    operands = [g.transpose(x, _unpermuted(range(value.rank), perm)) for x in value.inputs]
+    inner = g.add(_before_transpose(value.op, perm), operands, value.dtype, _unpermuted(value.shape, perm))
+    return g.transpose(inner, perm)
+
+
+@rewrites(p.Conv)
+def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
+    """A convolution reads zeros outside its input anyway."""
+    assert isinstance(conv.op, p.Conv)
+    (padded, w), window = conv.inputs, conv.op.window
+    if not isinstance(padded.op, p.Pad) or padded.op.value != 0:
+        return None
+    x, before = padded.inputs[0], padded.op.before
+    after = [total - size - amount for total, size, amount in zip(padded.shape, x.shape, before)]
+    amounts = [*before, *after]
+    if any(ends[i] != 0 for ends in (before, after) for i in (0, -1)) or not all(at_most(0, n) for n in amounts):
+        return None
+    window = replace(window, before=tuple(a + b for a, b in zip(window.before, before[1:])))
+    return g.add(p.Conv(window, conv.op.groups), [x, w], conv.dtype, conv.shape)
+
+
+def pad_thin_inputs(alignment: int) -> Rule:
+    """`alignment` is the number of channels that the target likes to load at once."""
+
+    @rewrites(p.Conv)
+    def pad_thin_input(g: Rewriter, conv: Value) -> Value | None:
+        """An image has too few channels for a loop over them. Once it is padded and channels-last, a whole
+        row of the window is contiguous and needs no bounds checks."""
+        assert isinstance(conv.op, p.Conv)
+        (x, w), window = conv.inputs, conv.op.window
+        channels = x.shape[-1]
+        if not isinstance(channels, int) or channels >= 8 or conv.op.groups > 1 or isinstance(x.op, p.Pad):
+            return None
+        channels += -channels % alignment
+        spatial = zip(conv.shape[1:-1], window.size, window.strides, window.dilations)
+        needed: list[Dim] = [(n - 1) * stride + (k - 1) * dilation + 1 for n, k, stride, dilation in spatial]
+        # A row of pixels starts on a multiple of 16 bytes if its length is even.
+        needed[-1] += needed[-1] % 2
+        x = g.add(p.Pad((0, *window.before, 0), 0), [x], x.dtype, (x.shape[0], *needed, channels))
+        w = g.pad(w, [0] * w.rank, (*w.shape[:-1], channels))
+        op = p.Conv(replace(window, before=(0,) * len(needed)), 1)
+        return g.add(op, [x, w], conv.dtype, conv.shape)
+
+    return pad_thin_input

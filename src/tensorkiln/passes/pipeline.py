@@ -1,0 +1,17 @@
+"""The order of the passes."""
+
+from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.types import F16
+from tensorkiln.passes import composites, layout, precision, simplify, weights
+from tensorkiln.passes.rewriter import rewrite
+
+
+def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alignment: int = 1) -> Graph:
+    """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm` left."""
+    graph = rewrite(graph, *simplify.RULES)
+    graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
+    graph = rewrite(graph, *simplify.RULES, layout.sink_transpose, layout.fold_pad_into_conv)
+    graph = rewrite(graph, *simplify.RULES, *weights.FOLD)
+    graph = weights.merge_sibling_products(graph)
+    graph = rewrite(graph, *simplify.RULES, *composites.EXPAND, layout.pad_thin_inputs(channel_alignment))
+    return precision.narrow(graph, F16) if "fp16" in permitted else graph

@@ -1,0 +1,103 @@
+"""Rebuilding a graph under rewrite rules. Common and dead code go away as a side effect."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.ir.builder import Builder
+from tensorkiln.ir.dims import Dim
+from tensorkiln.ir.graph import Graph, Origin, Value
+from tensorkiln.ir.primitives import Map, Op
+from tensorkiln.ir.signature import NO_BAD_INDEX
+from tensorkiln.ir.types import DType
+
+Root = type[Op] | str
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`apply` returns a value equal to the one it is given, or None to leave that alone."""
+
+    roots: tuple[Root, ...]
+    apply: Callable[[Rewriter, Value], Value | None]
+
+
+def rewrites(*roots: Root) -> Callable[[Callable[[Rewriter, Value], Value | None]], Rule]:
+    """Makes a rule that is tried on these classes of primitive, or on maps of these functions."""
+    return lambda apply: Rule(roots, apply)
+
+
+class Rewriter(Builder):
+    """A builder that tries its rules on every value, including those that the rules make."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        super().__init__()
+        self._rules = rules
+        self._rewritten: dict[Value, Value] = {}
+        self._uses: Counter[Value] = Counter()
+
+    def add(self, op: Op, inputs: Sequence[Value], dtype: DType, shape: Sequence[Dim]) -> Value:
+        value = super().add(op, inputs, dtype, shape)
+        if value not in self._rewritten:
+            self._rewritten[value] = value
+            self._rewritten[value] = self._apply_rules(value)
+        return self._rewritten[value]
+
+    def _apply_rules(self, value: Value) -> Value:
+        op = value.op
+        for rule in self._rules:
+            fits = any(op == Map(r) if isinstance(r, str) else isinstance(op, r) for r in rule.roots)
+            if fits and (result := rule.apply(self, value)):
+                assert (result.dtype, result.shape) == (value.dtype, value.shape), rule.apply.__name__
+                return result
+        return value
+
+    def like(self, value: Value, *inputs: Value, dtype: DType | None = None, shape: Sequence[Dim] = ()) -> Value:
+        """The primitive of `value` on other inputs."""
+        return self.add(value.op, inputs, value.dtype if dtype is None else dtype, shape or value.shape)
+
+    def shared(self, value: Value) -> bool:
+        """Whether the graph being rewritten needs `value` in more than one place."""
+        return self._uses[value] > 1
+
+    def rebuild(self, old: Value, inputs: list[Value]) -> Value:
+        return self.like(old, *inputs)
+
+    def run(self, graph: Graph) -> Graph:
+        new: dict[Value, Value] = {}
+        roots = Counter(graph.roots)
+        for old in graph.values:
+            self.origins = old.origins
+            inputs = [new[x] for x in old.inputs]
+            value = new[old] = self.rebuild(old, inputs)
+            value.names |= old.names
+            self._uses[value] += len(graph.users[old]) + roots[old] - (value in inputs)
+        result = Graph(
+            {name: new[value] for name, value in graph.inputs.items()},
+            {name: new[value] for name, value in graph.outputs.items()},
+            {check: new[v] for check, v in graph.checks.items() if new[v].number != NO_BAD_INDEX},
+            graph.requirements,
+        )
+        _adopt_orphans(graph, result, new)
+        return result
+
+
+def _adopt_orphans(before: Graph, after: Graph, new: dict[Value, Value]) -> None:
+    """An ONNX node whose values were all rewritten away becomes an origin of the value that absorbed it."""
+    live = set(after.values)
+    placed = {origin for value in live if not value.static for origin in value.origins}
+    pending: dict[Value, set[Origin]] = {}
+    for old in before.values:
+        orphans = set() if old.static else old.origins - placed
+        for x in old.inputs:
+            orphans |= pending.pop(x, set())
+        if new[old] in live and new[old].inputs:
+            new[old].origins |= orphans
+        else:
+            pending[old] = orphans
+
+
+def rewrite(graph: Graph, *rules: Rule) -> Graph:
+    return Rewriter(rules).run(graph)

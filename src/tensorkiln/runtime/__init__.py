@@ -1,0 +1,1 @@
+"""The plan, the engine file and the executors. Nothing here needs the compiler."""

@@ -1,0 +1,144 @@
+"""Running a plan on the CPU: one native call for each inference, with the GIL released."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorkiln.errors import Error
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.types import Array
+from tensorkiln.runtime import host
+from tensorkiln.runtime.executor import Context, Executor, Shapes, remember
+from tensorkiln.runtime.plan import ALIGNMENT, Kind, Program, Step
+from tensorkiln.runtime.pool import COUNTER_WORDS, Library, StepField, shared_pool
+
+#: Handing a chunk to another thread costs about as much as this much work.
+_SMALLEST_CHUNK = 100_000
+_CHUNKS_PER_THREAD = 32
+
+
+class _Memory:
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self._array = nbytes, np.empty(nbytes + ALIGNMENT, np.uint8)
+        self.address = self._array.ctypes.data + -self._array.ctypes.data % ALIGNMENT
+
+    def place(self, offsets: Mapping[int, int]) -> dict[int, int]:
+        return {block: self.address + offset for block, offset in offsets.items()}
+
+
+class _Job:
+    """Steps as the tables that the pool walks. Only the addresses of inputs and results change later."""
+
+    def __init__(self, owner: CpuExecutor, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes) -> None:
+        self.pool, blocks = owner.pool, owner.plan.blocks
+        words: list[int] = []
+        rows, holes = [], []
+        for step in steps:
+            tasks = max(dims.resolve(step.tasks, sizes), 0)
+            worthwhile = dims.resolve(step.work, sizes) // _SMALLEST_CHUNK + 1
+            chunks = min(tasks, worthwhile, _CHUNKS_PER_THREAD * self.pool.threads)
+            rows.append((owner.functions[step.code], 8 * len(words), tasks, chunks))
+            for block in step.reads + step.writes:
+                if block not in addresses:
+                    first = len(owner.plan.signature.inputs) if blocks[block].kind == "result" else 0
+                    holes.append((len(words), first + blocks[block].number))
+                words.append(addresses.get(block, 0))
+            words += [sizes[name] for name in step.symbols]
+        self._holes, self._arguments = holes, np.array(words, np.int64)
+        self._steps = np.array(rows, np.int64).reshape(-1, len(StepField))
+        self._steps[:, StepField.ARGUMENTS] += self._arguments.ctypes.data
+        self._threads = self.pool.threads if (self._steps[:, StepField.CHUNKS] > 1).any() else 1
+        self._counters = _Memory(8 * COUNTER_WORDS * (self._threads + 1) * len(steps))
+        self._table = np.array([len(steps), self._threads, self._steps.ctypes.data, self._counters.address], np.int64)
+        self._address = self._table.ctypes.data
+
+    def point_at(self, arrays: Sequence[Array]) -> None:
+        for word, number in self._holes:
+            self._arguments[word] = arrays[number].ctypes.data
+
+    def run(self) -> None:
+        if self._threads > 1 and not self.pool.started:
+            self.pool.start()
+        self.pool.run(self.pool.address, self._address)
+
+    def timed(self) -> float:
+        start = time.perf_counter()
+        self.run()
+        return time.perf_counter() - start
+
+
+class CpuExecutor(Executor):
+    def __init__(self, program: Program) -> None:
+        self.plan = plan = program.plan
+        if missing := host.missing_features(plan.target.removeprefix("cpu:")):
+            raise Error(
+                f"the engine is for {plan.target}, and this CPU lacks {', '.join(missing)}\n"
+                "Build it again on this machine, or for a target that both have, such as cpu:avx2."
+            )
+        assert program.driver is not None
+        self.pool = shared_pool(program.driver)
+        self._library = Library(program.code)
+        self.functions = [self._library.address(code.name) for code in program.code]
+        self._weights = [array for _, array in program.weights]
+        self.addresses = {
+            number: self._weights[block.number].ctypes.data
+            for number, block in enumerate(plan.blocks)
+            if block.kind == "weight"
+        }
+        self._derived, derived = self._allocate("derived")
+        self.addresses |= derived
+        staging, staged = self._allocate("staging")
+        _Job(self, plan.setup, self.addresses | staged, {}).run()
+        del staging
+
+    def _allocate(self, kind: Kind) -> tuple[_Memory, dict[int, int]]:
+        offsets, nbytes = self.plan.layout((kind,), {})
+        memory = _Memory(nbytes)
+        return memory, memory.place(offsets)
+
+    def context(self) -> Context:
+        return _CpuContext(self)
+
+
+class _CpuContext(Context):
+    def __init__(self, executor: CpuExecutor) -> None:
+        self._executor, self._scratch = executor, _Memory(0)
+        self._bound: dict[tuple[tuple[int, ...], ...], tuple[Shapes, dict[int, int], _Job]] = {}
+
+    def _bind(self, inputs: Sequence[Array]) -> tuple[Shapes, dict[int, int], _Job]:
+        key, plan = tuple(array.shape for array in inputs), self._executor.plan
+        if bound := self._bound.get(key):
+            return bound
+        sizes = plan.signature.bind(key)
+        offsets, nbytes = plan.layout(("scratch",), sizes)
+        if nbytes > self._scratch.nbytes:
+            self._bound.clear()
+            self._scratch = _Memory(nbytes)
+        addresses = self._executor.addresses | self._scratch.place(offsets)
+        job = _Job(self._executor, plan.steps, addresses, sizes)
+        return remember(self._bound, key, (Shapes.of(plan, sizes), addresses, job))
+
+    def run(self, inputs: Sequence[Array]) -> tuple[Shapes, list[Array]]:
+        shapes, _, job = self._bind(inputs)
+        results = [np.empty(shape, dtype) for shape, dtype in shapes.results]
+        job.point_at([*inputs, *results])
+        job.run()
+        return shapes, results
+
+    def time(self, inputs: Sequence[Array], count: int) -> list[float]:
+        shapes, _, job = self._bind(inputs)
+        results = [np.empty(shape, dtype) for shape, dtype in shapes.results]
+        job.point_at([*inputs, *results])
+        return [job.timed() for _ in range(count)]
+
+    def profile(self, inputs: Sequence[Array]) -> list[float]:
+        shapes, addresses, _ = self._bind(inputs)
+        arrays = [*inputs, *(np.empty(shape, dtype) for shape, dtype in shapes.results)]
+        jobs = [_Job(self._executor, [step], addresses, shapes.sizes) for step in self._executor.plan.steps]
+        for job in jobs:
+            job.point_at(arrays)
+        return [job.timed() for job in jobs]

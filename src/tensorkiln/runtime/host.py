@@ -1,0 +1,49 @@
+"""What this machine's CPU can do, and how much of it this process may use."""
+
+import math
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from llvmlite import binding
+
+from tensorkiln.errors import Error
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_REQUIRED = {
+    "avx512": (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    "avx2": _AVX2,
+    "neon": ("neon",),
+}
+
+
+@cache
+def missing_features(isa: str) -> list[str]:
+    present = binding.get_host_cpu_features()
+    return [feature for feature in _REQUIRED.get(isa, (isa,)) if not present.get(feature)]
+
+
+def _quota() -> float:
+    """The CPU time that the process's container may use, in cores."""
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # Absent, or "max".
+            quota, period = map(int, " ".join((root / file).read_text() for file in files).split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf
+
+
+def _core_of(cpu: int) -> str:
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings.read_text() if siblings.exists() else str(cpu)
+
+
+def thread_count() -> int:
+    """One thread for each physical core that the process may run on, within its container's quota."""
+    if chosen := os.environ.get("TENSORKILN_THREADS"):
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= 1024:
+            raise Error(f"TENSORKILN_THREADS must be a number from 1 to 1024, not {chosen!r}")
+        return int(chosen)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return max(int(min(len(set(map(_core_of, allowed))), _quota())), 1)

@@ -1,0 +1,186 @@
+"""Deciding which values share a kernel, and which are stored.
+
+A group grows forwards from an anchor. Each member has an index in terms of the anchor's axes, so maps, views
+and row reductions join by one test: do the operands agree on that index? Any other value is loose: it is
+computed inside the loads of its readers, unless that would repeat work, in which case it gets its own kernel.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tensorkiln.ir import dims
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.dims import Axis, Shape
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.stage import stride
+
+#: These keep each kernel, and the time to compile it, bounded however long a chain of maps is.
+LARGEST_GROUP = 128
+DEEPEST_LOOSE = 48
+
+_ANCHORS = (p.MatMul, p.Conv, p.Pool, p.Attention, p.Reduce)
+
+
+def axes_for(shape: Shape, prefix: str = "i") -> tuple[Axis, ...]:
+    return tuple(Axis(f"{prefix}{number}", size) for number, size in enumerate(shape))
+
+
+def is_stored_data(value: Value) -> bool:
+    return isinstance(value.op, p.Input | p.Weight) or (isinstance(value.op, p.Literal) and value.static)
+
+
+def is_depthwise(value: Value) -> bool:
+    return isinstance(value.op, p.Conv) and value.op.groups > 1 and value.inputs[1].shape[-1] == 1
+
+
+def is_assembled(value: Value) -> bool:
+    """Whether it is a concatenation whose parts are stored straight into their places."""
+    return isinstance(value.op, p.Concat) and (not value.static or len(value.inputs) > 4)
+
+
+@dataclass(eq=False)
+class Group:
+    """`rows` are the axes that a reduction must run over in order to join."""
+
+    anchor: Value
+    axes: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    members: dict[Value, Shape]
+
+    @classmethod
+    def around(cls, anchor: Value) -> Group:
+        op = anchor.op
+        axes = axes_for(anchor.inputs[0].shape if isinstance(op, p.Reduce) else anchor.shape)
+        rows: tuple[Axis, ...] = ()
+        if isinstance(op, p.Reduce):
+            rows = tuple(axes[axis] for axis in op.axes)
+        elif isinstance(op, p.MatMul) or (isinstance(op, p.Conv) and op.groups == 1):
+            rows = axes[-1:]
+        reduced = rows if isinstance(op, p.Reduce) else ()
+        return cls(anchor, axes, rows, {anchor: tuple(0 if axis in reduced else axis.dim for axis in axes)})
+
+    def index_of(self, value: Value) -> Shape | None:
+        """The index that `value` would have as a member, if it can be one."""
+        indices = {self.members[x] for x in value.inputs if x in self.members}
+        if len(indices) != 1 or len(self.members) >= LARGEST_GROUP or value.static != self.anchor.static:
+            return None
+        index, source = indices.pop(), value.inputs[0]
+        rows = [axis.dim for axis in self.rows]
+        match value.op:
+            case p.Map():
+                return index
+            case p.Reshape():
+                return dims.reindex(index, source.shape, value.shape)
+            case p.Transpose(perm):
+                return tuple(index[axis] for axis in perm)
+            case p.Reduce(_, axes) if [index[axis] for axis in axes] == rows:
+                return tuple(0 if axis in axes else i for axis, i in enumerate(index))
+            case p.Broadcast() if all(dims.free(i).isdisjoint(self.rows) for i in index):
+                # One value for each row may be spread over that row again.
+                spread = [axis for axis, size in enumerate(value.shape) if size != source.shape[axis]]
+                if [(source.shape[a], value.shape[a]) for a in spread] == [(1, r.extent) for r in self.rows]:
+                    return tuple(rows[spread.index(a)] if a in spread else i for a, i in enumerate(index))
+        return None
+
+
+@dataclass
+class _Reading:
+    """How a loose value is read, by whichever kernels end up computing it."""
+
+    kernels: set[Group | Value] = field(default_factory=set)
+    repeatedly: bool = False
+    in_inference: bool = False
+    depth: int = 0
+
+
+class Fusion:
+    """`latest` gives, for each value, the position in `groups` of the last one that it depends on."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.roots = set(graph.roots)
+        self.order = sorted(graph.values, key=lambda value: not value.static)
+        self.groups: list[Group] = []
+        self.group_of: dict[Value, Group] = {}
+        self.latest: dict[Value, int] = {}
+        self._grow()
+        self._prune()
+        self.stored = self._choose_stored()
+
+    def _grow(self) -> None:
+        for value in self.order:
+            latest = self.latest[value] = max((self.latest[x] for x in value.inputs), default=-1)
+            if latest >= 0:
+                group = self.groups[latest]
+                # Every other operand must be complete before the group starts.
+                ready = all(x in group.members or self.latest[x] < latest for x in value.inputs)
+                if ready and (index := group.index_of(value)) is not None:
+                    group.members[value], self.group_of[value] = index, group
+                    continue
+            if isinstance(value.op, _ANCHORS):
+                self.latest[value] = len(self.groups)
+                self.groups.append(self.group_of.setdefault(value, Group.around(value)))
+
+    def _prune(self) -> None:
+        """Leaves to the readers what would only make a store larger, scattered or a second copy."""
+        for value in reversed(self.order):
+            group = self.group_of.get(value)
+            if not group or value in self.roots or any(u in group.members for u in self.graph.users[value]):
+                continue
+            if _widens(value) or (isinstance(value.op, p.View) and not self._stores_well(value, group)):
+                del group.members[value], self.group_of[value]
+
+    def _stores_well(self, view: Value, group: Group) -> bool:
+        source = view
+        while isinstance(source.op, p.View):
+            if isinstance(source.op, p.Broadcast):
+                return False
+            source = source.inputs[0]
+            if len(self.graph.users[source]) > 1 or source in self.roots:
+                return False
+        last = next((axis for axis in reversed(group.axes) if axis.extent != 1), None)
+        return last is None or stride(dims.flatten(group.members[view], view.shape), last) == 1
+
+    def _choose_stored(self) -> set[Value]:
+        stored: set[Value] = set()
+        readings: dict[Value, _Reading] = defaultdict(_Reading)
+        for value in reversed(self.order):
+            reading, group = readings.pop(value, _Reading()), self.group_of.get(value)
+            if group:
+                outside = [u for u in self.graph.users[value] if u not in group.members]
+                if value in self.roots or not all(map(is_assembled, outside)):
+                    stored.add(value)
+                reading = _Reading({group}, in_inference=not value.static)
+            elif is_stored_data(value) or is_assembled(value) or self._needs_kernel(value, reading):
+                stored.add(value)
+                reading = _Reading({value}, in_inference=not value.static)
+            for position, x in enumerate(value.inputs):
+                # A product's weights are read once, by the recipe that packs them.
+                packed = position == 1 and x.static and isinstance(value.op, p.MatMul | p.Conv)
+                rereads = isinstance(value.op, p.Broadcast | p.MatMul | p.Conv | p.Pool | p.Attention)
+                rereads |= isinstance(value.op, p.Gather) and position == 0
+                seen = readings[x]
+                seen.kernels |= {value} if packed else reading.kernels
+                seen.repeatedly |= reading.repeatedly or (rereads and not packed)
+                seen.in_inference |= reading.in_inference and not packed
+                seen.depth = max(seen.depth, reading.depth + 1)
+        return stored
+
+    def _needs_kernel(self, value: Value, reading: _Reading) -> bool:
+        if value in self.roots or (reading.depth > DEEPEST_LOOSE and value.inputs):
+            return True
+        if not value.inputs or isinstance(value.op, p.Reshape | p.Broadcast | p.Slice):
+            return False
+        if value.static and reading.in_inference:
+            return True
+        if isinstance(value.op, p.View) or _widens(value):
+            return False
+        users = self.graph.users[value]
+        at_several_indices = len(users) > 1 and not all(isinstance(u.op, p.Map | p.Reduce) for u in users)
+        return reading.repeatedly or len(reading.kernels) > 1 or at_several_indices
+
+
+def _widens(value: Value) -> bool:
+    return value.fn == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize

@@ -1,0 +1,242 @@
+"""From fused groups to kernels, each a stage in one of three canonical forms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tensorkiln.ir import dims, expr
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.builder import replaced
+from tensorkiln.ir.dims import Axis, Dim, Shape
+from tensorkiln.ir.expr import Expr, Substitution
+from tensorkiln.ir.graph import Graph, Origin, Value
+from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, merged, result, stride
+from tensorkiln.ir.types import identity_of
+from tensorkiln.schedule.elements import Elements
+from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_assembled, is_depthwise, is_stored_data
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`values` are what the stage's buffers hold, by slot."""
+
+    stage: Stage
+    values: tuple[Value, ...]
+    origins: tuple[Origin, ...]
+
+
+def schedule(graph: Graph) -> tuple[Graph, list[Kernel]]:
+    """The kernels in an order that can run, and the graph with a value of its own for each result."""
+    graph = _with_distinct_results(graph)
+    return graph, _Scheduler(Fusion(graph)).kernels
+
+
+def _with_distinct_results(graph: Graph) -> Graph:
+    taken: set[Value] = set()
+
+    def own(value: Value) -> Value:
+        if value in taken or value.static or is_stored_data(value):
+            value = Value(value.builder, p.Reshape(), (value,), value.dtype, value.shape)
+            value.static = False
+        taken.add(value)
+        return value
+
+    checks = {check: own(value) for check, value in graph.checks.items()}
+    return replace(graph, checks=checks, outputs={name: own(value) for name, value in graph.outputs.items()})
+
+
+def _index(axes: Sequence[Axis]) -> Shape:
+    return tuple(axis.dim for axis in axes)
+
+
+def _places(part: Value, whole: Value, index: Shape) -> list[Dim]:
+    """Where an element of `part` goes in the concatenation `whole`: once for each time it is joined."""
+    assert isinstance(whole.op, p.Concat)
+    axis, position, offsets = whole.op.axis, index[whole.op.axis], []
+    for x in whole.inputs:
+        if x is part:
+            offsets.append(dims.flatten(replaced(index, axis, position), whole.shape))
+        position += x.shape[axis]
+    return offsets
+
+
+class _Scheduler:
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion, self.stored = fusion, set(fusion.stored)
+        self.kernels: list[Kernel] = []
+        # A loose value that is stored runs as soon as the last group that it needs has.
+        after: dict[int, list[tuple[Value, Value]]] = {position: [] for position in range(-1, len(fusion.groups))}
+        for value in fusion.order:
+            if is_assembled(value):
+                for part in dict.fromkeys(value.inputs):
+                    if part not in fusion.group_of:
+                        after[fusion.latest[part]].append((part, value))
+            elif value in self.stored and value not in fusion.group_of and not is_stored_data(value):
+                after[fusion.latest[value]].append((value, value))
+        for position, copies in after.items():
+            if position >= 0:
+                self._add_group(fusion.groups[position])
+            for value, destination in copies:
+                self._add_copy(value, destination)
+
+    def _add(self, stage: Stage, elements: Elements) -> None:
+        self.kernels.append(Kernel(stage, tuple(elements.buffers), tuple(sorted(elements.origins))))
+
+    def _add_copy(self, value: Value, destination: Value) -> None:
+        elements, axes = Elements(self.stored), axes_for(value.shape)
+        index = _index(axes)
+        if destination is value:
+            element, offsets = elements.compute(value, index), [dims.flatten(index, value.shape)]
+        else:
+            element, offsets = elements.read(value, index), _places(value, destination, index)
+        stores = tuple(Store(elements.buffer(destination), offset, element) for offset in offsets)
+        elements.origins |= destination.origins
+        self._add(_coalesced(Loops(axes, stores)), elements)
+        self.stored.add(destination)
+
+    def _direct(self, value: Value, index: Shape, along: Sequence[Axis], guarded: bool = False) -> None:
+        """Stores `value` unless an element of it is a plain load with even steps `along` these axes."""
+        load = Elements(self.stored).read(value, index)
+        steps = [stride(load.indices[0], axis) for axis in along] if load.op == "load" else [None]
+        if None in steps or len(load.indices) > 1 or (guarded and steps[0] != (along[0].extent != 1)):
+            self._add_copy(value, value)
+
+    def _add_group(self, group: Group) -> None:
+        elements, anchor = Elements(self.stored), group.anchor
+        if isinstance(anchor.op, p.Reduce):
+            self._add(_coalesced(self._loops(group, elements, None, group.rows)), elements)
+        elif isinstance(anchor.op, p.Pool) or is_depthwise(anchor):
+            self._add(_coalesced(self._window_loops(group, elements)), elements)
+        elif isinstance(anchor.op, p.Attention):
+            self._add(self._attention(group, elements), elements)
+        elif isinstance(anchor.op, p.Conv):
+            self._add(self._conv(group, elements), elements)
+        else:
+            self._add(self._matmul(group, elements), elements)
+
+    def _stores(self, group: Group, elements: Elements, anchor: Expr | None) -> tuple[Store, ...]:
+        stores = []
+        for value, index in group.members.items():
+            elements.origins |= value.origins
+            if value is group.anchor and anchor is not None:
+                element = anchor
+            elif isinstance(value.op, p.Reduce):
+                source = value.inputs[0]
+                body = elements.read(source, group.members.get(source, _index(group.axes)))
+                element = expr.reduce(value.op.kind, group.rows, body)
+            elif isinstance(value.op, p.View):
+                element = elements.read(value.inputs[0], group.members[value.inputs[0]])
+            else:
+                element = elements.compute(value, index)
+            elements.known[value, index, ()] = element
+            if value in self.stored:
+                stores.append(Store(elements.buffer(value), dims.flatten(index, value.shape), element))
+            for whole in filter(is_assembled, self.fusion.graph.users[value]):
+                elements.origins |= whole.origins
+                stores += [Store(elements.buffer(whole), at, element) for at in _places(value, whole, index)]
+        return tuple(stores)
+
+    def _loops(self, group: Group, elements: Elements, anchor: Expr | None, inner: Sequence[Axis]) -> Loops:
+        return Loops(group.axes, self._stores(group, elements, anchor), tuple(inner))
+
+    def _window_loops(self, group: Group, elements: Elements) -> Loops:
+        anchor, channel = group.anchor, group.axes[-1].dim
+        op = anchor.op
+        assert isinstance(op, p.Pool | p.Conv)
+        taps, x = axes_for(op.window.size, "t"), anchor.inputs[0]
+        pixel = _window_index(op.window, group.axes, taps)
+        if isinstance(op, p.Pool):
+            body = elements.padded(x, (*pixel, channel), identity_of(op.kind, x.dtype))
+            return self._loops(group, elements, expr.reduce(op.kind, taps, body), taps)
+        # With the channels last in the weights too, both operands are read in vectors.
+        w = anchor.builder.move_axis(anchor.inputs[1], 0, -1)
+        if w not in self.stored:
+            self._add_copy(w, w)
+        a = elements.padded(x, (*pixel, channel // (anchor.shape[-1] // op.groups)), 0)
+        b = elements.read(w, (*_index(taps), 0, channel))
+        return self._loops(group, elements, expr.reduce("dot", taps, a.cast(anchor.dtype), b.cast(anchor.dtype)), taps)
+
+    def _matmul(self, group: Group, elements: Elements) -> Contraction:
+        (x, w), (*batch, m, n) = group.anchor.inputs, group.axes
+        k = Axis("k", x.shape[-1])
+        self._direct(x, _index([*batch, m, k]), [k])
+        a = elements.read(x, _index([*batch, m, k]))
+        b = elements.read(w, _index([*batch, k, n][-w.rank :]))
+        # Where one matrix serves a whole batch, the batch is only more rows.
+        shared = [axis for axis in batch if axis not in b.free]
+        batch = [axis for axis in batch if axis in b.free]
+        return self._contraction(group, elements, a, b, [batch, [*shared, m], [n], [], [k]])
+
+    def _conv(self, group: Group, elements: Elements) -> Contraction:
+        op, (x, w) = group.anchor.op, group.anchor.inputs
+        assert isinstance(op, p.Conv)
+        part, n, k = Axis("g", op.groups), Axis("o", w.shape[0] // op.groups), Axis("c", w.shape[-1])
+        taps, channel = axes_for(op.window.size, "t"), part.dim * n.extent + n.dim
+        index = (*_window_index(op.window, group.axes, taps), part.dim * k.extent + k.dim)
+        self._direct(x, index, [k], guarded=True)
+        a, b = elements.padded(x, index, 0), elements.read(w, (channel, *_index(taps), k.dim))
+        # A row of the window that is contiguous and needs no checks is one run of k.
+        in_line = len(a.indices) == 1 and stride(a.indices[0], taps[-1]) == k.extent
+        split = len(taps) - (in_line and stride(a.indices[0], k) == (k.extent != 1))
+        roles = [[part], group.axes[:-1], [n], taps[:split], [*taps[split:], k]]
+        return self._contraction(group, elements, a, b, roles, channel)
+
+    def _contraction(
+        self, group: Group, elements: Elements, a: Expr, b: Expr, roles: Sequence[Sequence[Axis]], last: Dim | None = None
+    ) -> Contraction:
+        (batch, m, n, tap, k), values = _merged_roles(("b", "m", "n", "t", "k"), roles)
+        if last is not None:
+            values[group.axes[-1]] = dims.substitute(last, dict(values.items()))
+        dtype = group.anchor.dtype
+        stage = Contraction((batch, m, n), self._stores(group, elements, result(dtype)), tap, k, a, b, dtype)
+        return stage.substituted(Substitution(values, reductions={group.rows: (n,)}))
+
+    def _attention(self, group: Group, elements: Elements) -> Attention:
+        anchor, (*heads, row, column) = group.anchor, group.axes
+        assert isinstance(anchor.op, p.Attention)
+        key, depth = Axis("j", anchor.inputs[1].shape[-2]), Axis("d", anchor.inputs[1].shape[-1])
+        operands = []
+        for x, last_two in zip(anchor.inputs, ([row, depth], [key, depth], [key, column])):
+            self._direct(x, _index(heads + last_two), last_two)
+            operands.append(elements.read(x, _index(heads + last_two)))
+        q, k, v = operands
+        extras = {
+            expr.arg(number, x.dtype): elements.read(x, _index([*heads, row, key]))
+            for number, x in enumerate(anchor.inputs[3:], 1)
+        }
+        score = Substitution(nodes=extras)(anchor.op.score)
+        axes, values = _merged_roles(("b", "m", "e"), [heads, [row], [column]])
+        stores = self._stores(group, elements, result(anchor.dtype))
+        stage = Attention(axes, stores, key, depth, q, k, v, score, anchor.op.zero_nan, anchor.dtype)
+        return stage.substituted(Substitution(values))
+
+
+def _window_index(window: p.Window, axes: Sequence[Axis], taps: Sequence[Axis]) -> Shape:
+    spatial = zip(axes[1:], taps, window.strides, window.dilations, window.before)
+    return (axes[0].dim, *(i.dim * step + t.dim * gap - before for i, t, step, gap, before in spatial))
+
+
+def _merged_roles(names: Sequence[str], roles: Sequence[Sequence[Axis]]) -> tuple[tuple[Axis, ...], dict[Axis, Dim]]:
+    wholes = [merged(name, axes) for name, axes in zip(names, roles)]
+    return tuple(axis for axis, _ in wholes), {old: new for _, values in wholes for old, new in values.items()}
+
+
+def _coalesced(stage: Loops) -> Loops:
+    """Drops axes of extent 1, and joins neighbours that every index treats as one."""
+    indices = set(stage.indices())
+
+    def joins(first: Axis, second: Axis) -> bool:
+        steps = [(stride(index, first), stride(index, second)) for index in indices]
+        even = all(b is not None and a == b * second.extent for a, b in steps)
+        return even and (first in stage.inner) == (second in stage.inner)
+
+    runs: list[list[Axis]] = []
+    for axis in stage.axes:
+        if runs and axis.extent != 1 and joins(runs[-1][-1], axis):
+            runs[-1].append(axis)
+        elif axis.extent != 1 or axis in stage.inner:
+            runs.append([axis])
+    axes, values = _merged_roles([f"a{number}" for number in range(len(runs))], runs)
+    inner = tuple(axis for axis, run in zip(axes, runs) if run[0] in stage.inner) or stage.inner
+    return stage.substituted(Substitution(values, reductions={stage.inner: inner}), axes=axes, inner=inner)

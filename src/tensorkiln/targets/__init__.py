@@ -1,0 +1,1 @@
+"""From a kernel to candidate tactics to machine code."""

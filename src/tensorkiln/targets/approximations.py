@@ -1,0 +1,83 @@
+"""Float32 exp, erf, tanh and GELU as branch-free expressions, so that they vectorise and fuse.
+
+The polynomials are minimax fits, lowest power first. The bounds in the docstrings are held by tests.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorkiln.ir.expr import Expr, const
+from tensorkiln.ir.types import F32, I32
+
+#: Adding this rounds to an integer n, and leaves n + 127 in the low bits: the exponent field of 2**n.
+_ROUNDER = 1.5 * 2**23 + 127
+_LN2_HIGH = 0.693359375
+
+_EXP = (1.0, 1.0, 0.5, 0.16666521, 0.041666377, 0.008368679, 0.001394288)
+_EXP2 = (1.0, 0.6931472, 0.2402265, 0.055503592, 0.009618065, 0.0013391152, 0.00015461662)
+_ERF_OVER_X = (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614, 7.920368e-05)
+_LOG_ERFC = (-0.00073345756, -1.1254599, -0.64091504, -0.10064356, 0.020631295, -0.0026391023, 0.00015424096)
+_TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
+_LOG2_NORMAL_TAIL = (
+    *(-0.99999964, -1.1511226, -0.45907304, -0.05288604, 0.007598392),
+    *(-0.00052258983, -3.7116002e-05, 1.0283828e-05, -5.9017435e-07),
+)
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = const(coefficients[-1], F32)
+    for coefficient in coefficients[-2::-1]:
+        total = total.apply("fma", x, coefficient)
+    return total
+
+
+def _power_of_two(rounded: Expr) -> Expr:
+    return rounded.bitcast(I32).apply("shl", 23).bitcast(F32)
+
+
+def exp(x: Expr) -> Expr:
+    """Within 1.5 ULP, down to the subnormals and up to infinity."""
+    # Masked scores end here. They skip the arithmetic, where an underflow is very slow on some CPUs.
+    vanishes = x < -104.0
+    x = vanishes.select(0.0, x.apply("min", 89.0))
+    rounded = x.apply("fma", math.log2(math.e), _ROUNDER)
+    n = rounded - _ROUNDER
+    rest = n.apply("fma", _LN2_HIGH - math.log(2), n.apply("fma", -_LN2_HIGH, x))
+    # 2**n itself may not be a float, so it is applied in two halves.
+    half = n.apply("fma", 0.5, _ROUNDER)
+    scaled = _polynomial(_EXP, rest) * _power_of_two(half) * _power_of_two(rounded - (half - _ROUNDER))
+    return vanishes.select(0.0, scaled)
+
+
+def exp2_of_moderate(x: Expr) -> Expr:
+    """2**x for |x| < 126."""
+    rounded = x + _ROUNDER
+    return _polynomial(_EXP2, x - (rounded - _ROUNDER)) * _power_of_two(rounded)
+
+
+def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
+    return (x < 0.0).select(-magnitude, magnitude)
+
+
+def erf(x: Expr) -> Expr:
+    """Within 2 ULP."""
+    a = abs(x).apply("min", 4.0)
+    near_zero = x.apply("fma", _polynomial(_ERF_OVER_X, a * a), x)
+    far = 1.0 - exp2_of_moderate(_polynomial(_LOG_ERFC, a) * math.log2(math.e))
+    return (a < 1.0).select(near_zero, _with_sign_of(x, far))
+
+
+def tanh(x: Expr) -> Expr:
+    """Within 2 ULP."""
+    a = abs(x).apply("min", 10.0)
+    near_zero = x.apply("fma", a * a * _polynomial(_TANH, a * a), x)
+    far = 1.0 - 2.0 / (exp2_of_moderate(a * (2 * math.log2(math.e))) + 1.0)
+    return (a < 0.625).select(near_zero, _with_sign_of(x, far))
+
+
+def gelu(x: Expr, exp2: Callable[[Expr], Expr] = exp2_of_moderate) -> Expr:
+    """max(x, 0) - |x| P(Z > |x|), which needs no erf. Off by at most 3e-7 * |x|."""
+    a = abs(x)
+    beyond = a > 6.0
+    a = beyond.select(0.0, a)
+    return (-a).apply("fma", exp2(_polynomial(_LOG2_NORMAL_TAIL, a)), x.apply("max", 0.0))

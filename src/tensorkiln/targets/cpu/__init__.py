@@ -1,0 +1,1 @@
+"""Vector code through LLVM."""

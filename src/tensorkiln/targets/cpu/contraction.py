@@ -1,0 +1,147 @@
+"""Matrix products and convolutions: register tiles over packed weights, reading activations in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Axis, Dim, Sizes
+from tensorkiln.ir.expr import Substitution
+from tensorkiln.ir.stage import Contraction, Loops, result, stride
+from tensorkiln.ir.types import F32
+from tensorkiln.targets.base import guarded, tabulate
+from tensorkiln.targets.cpu.emit import FLOAT, I8, Int
+from tensorkiln.targets.cpu.isa import Isa
+from tensorkiln.targets.cpu.microkernel import Tile
+from tensorkiln.targets.cpu.spelling import LlvmSpeller
+
+#: The most rows whose sums a task keeps on its stack.
+_TALLEST_BLOCK = 256
+#: Enough tasks that threads which finish early have something to take.
+_ENOUGH_TASKS = 48
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A task is `tiles` register tiles of `rows` by `vectors`, all against one panel of packed weights.
+
+    It works through the panel in slabs of about `depth` lines, which stay in cache for all of its tiles
+    while the next slab is prefetched. With `panels_outermost`, neighbouring tasks share their weights;
+    otherwise they share their activations.
+    """
+
+    rows: int
+    vectors: int
+    lanes: int
+    tiles: int
+    depth: int
+    panels_outermost: bool
+
+    @classmethod
+    def candidates(cls, stage: Contraction, isa: Isa, sizes: Sizes) -> Iterator[Tiled]:
+        batch, m, n, taps, k = (
+            max(dims.resolve(axis.extent, sizes), 1) for axis in (*stage.axes, stage.tap, stage.k)
+        )
+
+        def cost(tile: tuple[int, int]) -> float:
+            """Cycles for each k: the tile's multiply-adds, and a little for each load."""
+            rows, vectors = tile
+            cycles = max(rows * vectors, 8) + 0.3 * (rows + 2 * vectors)
+            return -(-m // rows) * -(-n // (vectors * isa.lanes)) * cycles
+
+        ranked = sorted(isa.tiles, key=cost)
+        for rows, vectors in [tile for tile in ranked if cost(tile) <= 1.1 * cost(ranked[0])][:3]:
+            panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
+            # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
+            tallest = min(_TALLEST_BLOCK, max(2**17 // k, 128)) // rows
+            blocks = max(-(-row_tiles // tallest), min(-(-_ENOUGH_TASKS // panels), row_tiles // 4))
+            yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n > m)
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def pack(self, stage: Contraction) -> tuple[Loops, Contraction]:
+        """The stage that lays `b` out as [batch, panel, tap, k, column], and the one that reads it so."""
+        batch, _, n = stage.axes
+        panel, column = Axis("panel", dims.ceildiv(n.extent, self.columns)), Axis("column", self.columns)
+        position = panel.dim * self.columns + column.dim
+        element = guarded(Substitution({n: position})(stage.b), n.extent - 1 - position)
+        packing, load = tabulate(stage, element, [batch, panel, stage.tap, stage.k, column])
+        unpacked = Substitution({panel: n.dim // self.columns, column: n.dim % self.columns})
+        return packing, replace(stage, b=unpacked(load))
+
+    def _extents(self, stage: Contraction) -> list[Dim]:
+        batch, m, n = (axis.extent for axis in stage.axes)
+        blocks, panels = dims.ceildiv(m, self.rows * self.tiles), dims.ceildiv(n, self.columns)
+        return [batch, panels, blocks] if self.panels_outermost else [batch, blocks, panels]
+
+    def tasks(self, stage: Contraction) -> Dim:
+        return dims.product(self._extents(stage))
+
+    def _slabs(self, stage: Contraction) -> tuple[int, Dim, int]:
+        """A slab is some whole taps or a piece of one: (taps in a slab, pieces in a tap, lines in a piece)."""
+        k = stage.k.extent
+        if not isinstance(k, int):
+            return 1, dims.maximum(dims.ceildiv(k, self.depth), 1), self.depth
+        pieces = max(-(-k // self.depth), 1)
+        return max(self.depth // max(k, 1), 1), pieces, -(-k // pieces)
+
+    def emit(self, stage: Contraction, root: LlvmSpeller, task: Int) -> None:
+        f, (batch, m, n) = root.f, stage.axes
+        item, block, panel = root.unflatten(task, self._extents(stage))
+        if self.panels_outermost:
+            block, panel = panel, block
+        scope = root.at({batch: item})
+        height, taps, k = (scope.position(axis.extent) for axis in (m, stage.tap, stage.k))
+        top = block * (self.rows * self.tiles)
+        bottom = (top + self.rows * self.tiles).min(height)
+        panel_number = item * scope.position(dims.ceildiv(n.extent, self.columns)) + panel
+        weights = f.address(scope.pointers[stage.b.data], FLOAT, panel_number * taps * k * self.columns)
+        sums = f.stack(FLOAT, self.tiles * self.rows * self.columns)
+
+        slab_taps, pieces, lines = self._slabs(stage)
+        slabs = [dims.ceildiv(stage.tap.extent, slab_taps), pieces]
+        last_slab = scope.position(dims.product(slabs) - 1)
+        with f.loop(0, last_slab + 1) as slab:
+            group, piece = scope.unflatten(slab, slabs)
+            first_tap, first_k = group * slab_taps, piece * lines
+            tap_count, count = (taps - first_tap).min(slab_taps), (k - first_k).min(lines)
+            start = f.address(weights, FLOAT, (first_tap * k + first_k) * self.columns)
+            upcoming = f.address(start, FLOAT, tap_count * count * self.columns)
+            # Each tile prefetches its share of the next slab, a little for every line that it reads.
+            share = min(-(-4 * self.columns // self.tiles), 64)
+
+            with f.loop(top, bottom, self.rows) as row:
+                stored = f.address(sums, FLOAT, (row - top) * self.columns)
+                tile = Tile(f, self.rows, self.vectors, self.lanes)
+                with f.b.if_then(slab.compare(">", 0)):
+                    tile.load(stored)
+                with f.loop(0, tap_count) as tap:
+                    here = scope.at({stage.tap: first_tap + tap, stage.k: first_k})
+                    # Rows past the end repeat the last one, and their sums are never used.
+                    rows = [self._row(stage, here.at({m: (row + r).min(height - 1)}), lines) for r in range(self.rows)]
+                    ahead = f.address(upcoming, I8, ((row - top) // self.rows * tap_count + tap) * count * share)
+                    tile.accumulate(
+                        rows,
+                        scope.position(stride(stage.a.indices[0], stage.k) or 0),
+                        f.address(start, FLOAT, tap * count * self.columns),
+                        count,
+                        lambda line: f.prefetch(f.address(ahead, I8, line * share)),
+                    )
+                tile.store(stored)
+
+                with f.b.if_then(slab.compare("==", last_slab)), f.loop(row, (row + self.rows).min(bottom)) as r:
+                    first = panel * self.vectors
+                    for point in scope.at({m: r}).vectors(n, self.lanes, first, self.vectors):
+                        offset = (r - top) * self.columns + (point.block - first) * self.lanes
+                        point.known[result(F32)] = f.load(f.address(sums, FLOAT, offset), tile.vector)
+                        for store in stage.stores:
+                            point.store(store)
+
+    @staticmethod
+    def _row(stage: Contraction, scope: LlvmSpeller, lines: int) -> object:
+        """Where a row of `a` starts. In the padding of a convolution, that is a row of zeros."""
+        pointer, valid = scope.pointer(stage.a.data, stage.a.indices[0]), scope.holds(stage.a.indices[1:])
+        return pointer if valid is None else scope.f.select(valid, pointer, scope.f.zeros(4 * lines))

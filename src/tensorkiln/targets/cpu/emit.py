@@ -1,0 +1,222 @@
+"""Structured control flow and vector plumbing on top of llvmlite's IR builder."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+from tensorkiln.ir.types import BOOL, DType, is_float
+
+#: A value of llvmlite, which has no type annotations.
+V = Any
+
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER, VOID, FLOAT = ir.PointerType(), ir.VoidType(), ir.FloatType()
+
+
+def element_type(dtype: DType) -> V:
+    if is_float(dtype):
+        return {2: ir.HalfType(), 4: FLOAT, 8: ir.DoubleType()}[dtype.itemsize]
+    return I1 if dtype == BOOL else ir.IntType(8 * dtype.itemsize)
+
+
+def memory_type(dtype: DType) -> V:
+    return I8 if dtype == BOOL else element_type(dtype)
+
+
+def width_of(value: V) -> int:
+    """The number of lanes; 0 for a scalar."""
+    return value.type.count if isinstance(value.type, ir.VectorType) else 0
+
+
+def widened(element: V, width: int) -> V:
+    return ir.VectorType(element, width) if width else element
+
+
+def suffix(kind: V) -> str:
+    """How LLVM names a type in an overloaded intrinsic."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{suffix(kind.element)}"
+    return "p0" if kind == POINTER else str(kind.intrinsic_name)
+
+
+class Int:
+    """A 64-bit integer, or a vector of them, with Python's operators. Divisors are positive."""
+
+    def __init__(self, f: Function, value: V) -> None:
+        self.f, self.value = f, ir.Constant(I64, value) if isinstance(value, int) else value
+
+    def _binary(self, name: str, other: Integer, **options: Any) -> Int:
+        return Int(self.f, getattr(self.f.b, name)(*self.f.alike(self.value, self.f.integer(other).value), **options))
+
+    def __add__(self, other: Integer) -> Int:
+        return self if other == 0 else self._binary("add", other, flags=["nsw"])
+
+    def __mul__(self, other: Integer) -> Int:
+        return self if other == 1 else self._binary("mul", other, flags=["nsw"])
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Integer) -> Int:
+        return self._binary("sub", other, flags=["nsw"])
+
+    def __floordiv__(self, other: Integer) -> Int:
+        """For a numerator that is not negative."""
+        return self if other == 1 else self._binary("udiv", other)
+
+    def __mod__(self, other: Integer) -> Int:
+        return self._binary("urem", other)
+
+    def compare(self, relation: str, other: Integer) -> V:
+        return self.f.b.icmp_signed(relation, *self.f.alike(self.value, self.f.integer(other).value))
+
+    def min(self, other: Integer) -> Int:
+        return Int(self.f, self.f.select(self.compare("<", other), self.value, self.f.integer(other).value))
+
+    def max(self, other: Integer) -> Int:
+        return Int(self.f, self.f.select(self.compare(">", other), self.value, self.f.integer(other).value))
+
+
+Integer = Int | int
+
+
+class Variable:
+    """A mutable local, which LLVM keeps in a register."""
+
+    def __init__(self, f: Function, initial: V) -> None:
+        self.f, self.kind, self.slot = f, initial.type, f.stack(initial.type)
+        self.set(initial)
+
+    def get(self) -> V:
+        return self.f.b.load(self.slot, typ=self.kind)
+
+    def set(self, value: V) -> None:
+        self.f.b.store(value, self.slot)
+
+
+class Function:
+    def __init__(self, module: V, name: str, parameters: Sequence[V], returns: V = VOID) -> None:
+        self.module = module
+        self.function = ir.Function(module, ir.FunctionType(returns, parameters), name)
+        self.function.attributes.add("nounwind")
+        self.args = self.function.args
+        self._entry = ir.IRBuilder(self.function.append_basic_block())
+        self.b = ir.IRBuilder(self.function.append_basic_block())
+        self._entry.position_before(self._entry.branch(self.b.block))
+
+    def integer(self, value: Integer | V) -> Int:
+        return value if isinstance(value, Int) else Int(self, value)
+
+    def stack(self, kind: V, count: int = 1) -> V:
+        slot = self._entry.alloca(kind, count)
+        slot.type, slot.align = POINTER, 64
+        return slot
+
+    def zeros(self, nbytes: int) -> V:
+        """The address of a constant run of zeros."""
+        name = f"zeros{nbytes}"
+        if name not in self.module.globals:
+            zeros = ir.GlobalVariable(self.module, ir.ArrayType(I8, nbytes), name)
+            zeros.initializer, zeros.linkage = ir.Constant(zeros.value_type, None), "private"
+            zeros.global_constant, zeros.align, zeros.type = True, 64, POINTER
+        return self.module.globals[name]
+
+    def call(self, name: str, returns: V, *args: V) -> V:
+        """Calls an intrinsic or a function of the C library, declaring it on first use."""
+        kind = ir.FunctionType(returns, [arg.type for arg in args])
+        return self.b.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), args)
+
+    def intrinsic(self, name: str, *args: V) -> V:
+        return self.call(f"llvm.{name}.{suffix(args[0].type)}", args[0].type, *args)
+
+    @contextmanager
+    def loop(self, start: Integer, stop: Integer, step: int = 1) -> Iterator[Int]:
+        before, test, body, after = self.b.block, *(self.function.append_basic_block() for _ in range(3))
+        self.b.branch(test)
+        self.b.position_at_end(test)
+        counter = self.b.phi(I64)
+        counter.add_incoming(self.integer(start).value, before)
+        self.b.cbranch(self.integer(counter).compare("<", stop), body, after)
+        self.b.position_at_end(body)
+        yield self.integer(counter)
+        counter.add_incoming((self.integer(counter) + step).value, self.b.block)
+        self.b.branch(test)
+        self.b.position_at_end(after)
+
+    @contextmanager
+    def forever(self) -> Iterator[Callable[[V], None]]:
+        """A loop; yields the function that leaves it when a condition holds."""
+        top, after = (self.function.append_basic_block() for _ in range(2))
+
+        def leave_if(condition: V) -> None:
+            rest = self.function.append_basic_block()
+            self.b.cbranch(condition, after, rest)
+            self.b.position_at_end(rest)
+
+        self.b.branch(top)
+        self.b.position_at_end(top)
+        yield leave_if
+        self.b.branch(top)
+        self.b.position_at_end(after)
+
+    def shuffle(self, a: V, b: V, lanes: Sequence[int]) -> V:
+        return self.b.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+    def splat(self, value: V, width: int) -> V:
+        if width_of(value) == width:
+            return value
+        single = self.b.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, I32(0))
+        return self.b.shuffle_vector(single, single, ir.Constant(ir.VectorType(I32, width), None))
+
+    def alike(self, *values: V) -> list[V]:
+        """The values, with scalars spread over the lanes if any of them is a vector."""
+        width = max(map(width_of, values))
+        return [self.splat(value, width) for value in values]
+
+    def select(self, condition: V, a: V, b: V) -> V:
+        return self.b.select(*self.alike(condition, a, b)) if width_of(condition) else self.b.select(condition, *self.alike(a, b))
+
+    def both(self, *conditions: V | None) -> V | None:
+        """The conjunction of the conditions that are not None."""
+        given = [condition for condition in conditions if condition is not None]
+        return functools.reduce(lambda a, b: self.b.and_(*self.alike(a, b)), given) if given else None
+
+    def address(self, base: V, kind: V, offset: Integer) -> V:
+        """The address of an element, or a vector of addresses for a vector of offsets."""
+        index = self.integer(offset).value
+        pointer = self.b.gep(base, [index], source_etype=kind)
+        pointer.type = widened(POINTER, width_of(index))
+        return pointer
+
+    def load(self, pointer: V, kind: V, mask: V | None = None) -> V:
+        """Lanes outside `mask` are zero. A vector of addresses gathers."""
+        if mask is None and not width_of(pointer):
+            return self.b.load(pointer, typ=kind, align=1)
+        name = f"llvm.masked.{'gather' if width_of(pointer) else 'load'}.{suffix(kind)}.{suffix(pointer.type)}"
+        return self.call(name, kind, pointer, I32(1), self._mask(mask, kind.count), ir.Constant(kind, None))
+
+    def store(self, value: V, pointer: V, mask: V | None = None) -> None:
+        if mask is None and not width_of(pointer):
+            self.b.store(value, pointer, align=1)
+            return
+        name = f"llvm.masked.{'scatter' if width_of(pointer) else 'store'}.{suffix(value.type)}.{suffix(pointer.type)}"
+        self.call(name, VOID, value, pointer, I32(1), self._mask(mask, width_of(value)))
+
+    def _mask(self, mask: V | None, width: int) -> V:
+        return self.splat(I1(1) if mask is None else mask, width)
+
+    def prefetch(self, pointer: V) -> None:
+        """For reading, into the second-level cache."""
+        self.call("llvm.prefetch.p0", VOID, pointer, I32(0), I32(2), I32(1))
+
+    def transpose(self, rows: Sequence[V]) -> list[V]:
+        """A square of vectors. Interleaving rows i and i + n/2, log2(n) times, transposes it."""
+        n, rows = len(rows), list(rows)
+        halves = [[lane // 2 + start + n * (lane % 2) for lane in range(n)] for start in (0, n // 2)]
+        for _ in range(n.bit_length() - 1):
+            rows = [self.shuffle(rows[i], rows[i + n // 2], half) for i in range(n // 2) for half in halves]
+        return rows

@@ -1,0 +1,380 @@
+"""The LLVM spelling of fused expressions.
+
+One axis may be spread over the lanes of a vector. What depends on it is a vector and the rest stays scalar.
+An access is contiguous whenever the index algebra can show it, and a gather or scatter otherwise.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from tensorkiln.ir import dims, expr
+from tensorkiln.ir.dims import Atom, Axis, Call, Dim
+from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
+from tensorkiln.ir.scalar import COMBINERS
+from tensorkiln.ir.stage import Store, stride
+from tensorkiln.ir.types import BOOL, F16, F32, F64, DType, identity_of, is_float, is_signed
+from tensorkiln.targets import approximations
+from tensorkiln.targets.cpu.emit import (
+    I8,
+    I32,
+    I64,
+    Function,
+    Int,
+    Integer,
+    V,
+    Variable,
+    element_type,
+    memory_type,
+    suffix,
+    widened,
+    width_of,
+)
+
+#: A reduction over at most this many points, such as a pooling window, is written out.
+LONGEST_UNROLLED = 9
+#: A float32 sum that may add more terms than this into one lane is accumulated in float64.
+LONGEST_SINGLE_SUM = 4096
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`axis` takes the values block * width + (0 .. width - 1); lanes outside `mask` are past its end."""
+
+    axis: Axis
+    width: int
+    block: Int
+    mask: V | None = None
+
+    @property
+    def block_axis(self) -> Axis:
+        return Axis("block", dims.ceildiv(self.axis.extent, self.width))
+
+    @property
+    def lane_axis(self) -> Axis:
+        return Axis("lane", self.width)
+
+    def split(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, {self.axis: self.block_axis.dim * self.width + self.lane_axis.dim})
+
+
+def _arithmetic(for_floats: str, for_integers: str) -> Callable[..., V]:
+    def spell(s: LlvmSpeller, node: Expr, *args: V) -> V:
+        return getattr(s.f.b, for_floats if is_float(node.dtype) else for_integers)(*s.f.alike(*args))
+
+    return spell
+
+
+def _intrinsic(name: str) -> Callable[..., V]:
+    return lambda s, node, *args: s.f.intrinsic(name, *s.f.alike(*args))
+
+
+def _library(name: str) -> Callable[..., V]:
+    """A function of the C library, called for each lane."""
+
+    def spell(s: LlvmSpeller, node: Expr, x: V) -> V:
+        assert node.dtype == F64, node.dtype
+        if not width_of(x):
+            return s.f.call(name, x.type, x)
+        for lane in map(I32, range(width_of(x))):
+            x = s.f.b.insert_element(x, spell(s, node, s.f.b.extract_element(x, lane)), lane)
+        return x
+
+    return spell
+
+
+def _comparison(relation: str) -> Callable[..., V]:
+    def spell(s: LlvmSpeller, node: Expr, a: V, b: V) -> V:
+        dtype, builder = node.args[0].dtype, s.f.b
+        kind = builder.fcmp_ordered if is_float(dtype) else builder.icmp_signed if is_signed(dtype) else builder.icmp_unsigned
+        return kind(relation, *s.f.alike(a, b))
+
+    return spell
+
+
+def _extreme(relation: str) -> Callable[..., V]:
+    def spell(s: LlvmSpeller, node: Expr, a: V, b: V) -> V:
+        # In this form it is one instruction, which passes on a NaN in `a`.
+        chosen = s.f.select(_comparison(relation)(s, node, b, a), b, a)
+        if is_float(node.dtype):
+            return s.f.select(s.f.b.fcmp_unordered("!=", b, b), b, chosen)
+        return chosen
+
+    return spell
+
+
+def _division(name: str) -> Callable[..., V]:
+    def spell(s: LlvmSpeller, node: Expr, a: V, b: V) -> V:
+        builder, (a, b) = s.f.b, s.f.alike(a, b)
+        if is_float(node.dtype):
+            return getattr(builder, f"f{name}")(a, b)
+        # Dividing by zero, or the lowest integer by -1, would trap.
+        zero, one, minus_one = (s.f.splat(element_type(node.dtype)(n), width_of(b)) for n in (0, 1, -1))
+        by_zero = builder.icmp_signed("==", b, zero)
+        if is_signed(node.dtype):
+            negates = builder.icmp_signed("==", b, minus_one)
+            a, b = builder.select(negates, builder.neg(a), a), builder.select(negates, one, b)
+        operation = getattr(builder, ("s" if is_signed(node.dtype) else "u") + name)
+        return builder.select(by_zero, zero, operation(a, builder.select(by_zero, one, b)))
+
+    return spell
+
+
+def _absolute(s: LlvmSpeller, node: Expr, x: V) -> V:
+    return s.f.intrinsic("fabs", x) if is_float(node.dtype) else s((node.args[0] < 0).select(-node.args[0], node.args[0]))
+
+
+def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
+    source, old, new, builder = node.args[0], node.args[0].dtype, node.dtype, s.f.b
+    kind = widened(element_type(new), width_of(x))
+    if F16 in (old, new) and F32 not in (old, new):
+        return s(source.cast(F32).cast(new))  # The hardware converts float16 only to and from float32.
+    if new == BOOL:
+        return s(~source.apply("eq", 0))
+    if is_float(old) and is_float(new):
+        return builder.fpext(x, kind) if new.itemsize > old.itemsize else builder.fptrunc(x, kind)
+    if is_float(old):
+        return s.f.call(f"llvm.fpto{'s' if is_signed(new) else 'u'}i.sat.{suffix(kind)}.{suffix(x.type)}", kind, x)
+    if is_float(new):
+        return builder.sitofp(x, kind) if is_signed(old) else builder.uitofp(x, kind)
+    if new.itemsize < old.itemsize:
+        return builder.trunc(x, kind)
+    return builder.sext(x, kind) if is_signed(old) else builder.zext(x, kind)
+
+
+def _not(s: LlvmSpeller, node: Expr, x: V) -> V:
+    return s.f.b.xor(*s.f.alike(x, element_type(node.dtype)(1 if node.dtype == BOOL else -1)))
+
+
+def _negative(s: LlvmSpeller, node: Expr, x: V) -> V:
+    return s.f.b.fneg(x) if is_float(node.dtype) else s.f.b.neg(x)
+
+
+class LlvmSpeller(Speller[V]):
+    """A scope: the positions of the axes around it, and the values already computed in it or outside it."""
+
+    table = {  # noqa: RUF012
+        **{name: _arithmetic(f"f{name}", name) for name in ("add", "sub", "mul")},
+        **{name: _arithmetic("", method) for name, method in {"and": "and_", "or": "or_", "xor": "xor", "shl": "shl"}.items()},
+        **{name: _intrinsic(name) for name in ("fma", "pow", "sqrt", "exp", "log", "sin", "cos", "floor", "ceil")},
+        **{name: _library(name) for name in ("erf", "tanh")},
+        "round": _intrinsic("roundeven"),
+        "div": _division("div"),
+        "rem": _division("rem"),
+        "lt": _comparison("<"),
+        "le": _comparison("<="),
+        "eq": _comparison("=="),
+        "min": _extreme("<"),
+        "max": _extreme(">"),
+        "neg": _negative,
+        "abs": _absolute,
+        "not": _not,
+        "cast": _cast,
+        "select": lambda s, node, *args: s.f.select(*args),
+        "bitcast": lambda s, node, x: s.f.b.bitcast(x, widened(element_type(node.dtype), width_of(x))),
+    }
+    expansions = {  # noqa: RUF012
+        ("exp", F32): approximations.exp,
+        ("erf", F32): approximations.erf,
+        ("tanh", F32): approximations.tanh,
+        ("gelu", F32): approximations.gelu,
+    }
+
+    def __init__(
+        self,
+        f: Function,
+        pointers: Mapping[Buffer, V],
+        points: Mapping[Atom, Int],
+        known: Mapping[Expr, V] | None = None,
+        lanes: Lanes | None = None,
+        vectorise: tuple[Axis, int] | None = None,
+    ) -> None:
+        """`vectorise` names the axis that a loop opened in this scope spreads over lanes, and their number."""
+        super().__init__(known)
+        self.f, self.pointers, self.points, self.lanes, self.vectorise = f, pointers, dict(points), lanes, vectorise
+
+    def at(self, points: Mapping[Axis, Integer], lanes: Lanes | None = None) -> LlvmSpeller:
+        """A scope inside this one."""
+        inner = self.points | {axis: self.f.integer(position) for axis, position in points.items()}
+        if lanes:
+            ramp = self.f.integer(ir.Constant(ir.VectorType(I64, lanes.width), list(range(lanes.width))))
+            inner |= {lanes.block_axis: lanes.block, lanes.lane_axis: ramp, lanes.axis: lanes.block * lanes.width + ramp}
+        moved = {*points, *([lanes.axis] if lanes else [])}
+        known = {node: value for node, value in self.known.items() if moved.isdisjoint(node.free)}
+        return LlvmSpeller(self.f, self.pointers, inner, known, lanes or self.lanes, self.vectorise)
+
+    # Indices
+
+    def position(self, dim: Dim) -> Int:
+        total = self.f.integer(0)
+        # Scalars are added up before they meet a vector.
+        products = [
+            functools.reduce(Int.__mul__, map(self._atom, monomial), self.f.integer(coefficient))
+            for monomial, coefficient in dims.terms(dim).items()
+        ]
+        for term in sorted(products, key=lambda product: width_of(product.value)):
+            total = total + term
+        return total
+
+    def _atom(self, atom: Atom) -> Int:
+        if isinstance(atom, Lookup):
+            return self.f.integer(self(atom.expr))
+        if not isinstance(atom, Call):
+            return self.points[atom]
+        a, b = self.position(atom.a), self.position(atom.b)
+        if atom.fn in ("min", "max"):
+            return a.min(b) if atom.fn == "min" else a.max(b)
+        b = b if dims.at_most(1, atom.b) else b.max(1)
+        if dims.at_most(0, atom.a):
+            return a // b if atom.fn == "div" else a % b
+        # With ~a for a negative a, rounding towards zero becomes rounding down.
+        sign = self.f.b.ashr(*self.f.alike(a.value, I64(63)))
+        quotient = self.f.integer(self.f.b.xor(a.value, sign)) // b
+        quotient = self.f.integer(self.f.b.xor(*self.f.alike(quotient.value, sign)))
+        return quotient if atom.fn == "div" else a - quotient * b
+
+    def unflatten(self, position: Int, extents: Sequence[Dim]) -> list[Int]:
+        index = []
+        for extent in extents[:0:-1]:
+            size = self.position(extent)
+            index.append(position % size)
+            position = position // size
+        return [position, *index[::-1]]
+
+    @property
+    def block(self) -> Int:
+        """Which vector along its axis this scope is."""
+        assert self.lanes is not None
+        return self.lanes.block
+
+    def holds(self, guards: Iterable[Dim]) -> V | None:
+        split = (self.lanes.split(guard) if self.lanes else guard for guard in guards)
+        return self.f.both(*(self.position(guard).compare(">=", 0) for guard in split))
+
+    def pointer(self, buffer: Buffer, offset: Dim) -> V:
+        return self.f.address(self.pointers[buffer], memory_type(buffer.dtype), self.position(offset))
+
+    def _access(self, buffer: Buffer, offset: Dim, spread: bool) -> tuple[V, int]:
+        """The address of the first lane, or of each; and the number of lanes, 0 if all read one element."""
+        if not self.lanes:
+            return self.pointer(buffer, offset), 0
+        lane, split = self.lanes.lane_axis, self.lanes.split(offset)
+        step = None if self.lanes.axis in dims.free(split) else stride(split, lane)
+        if step == 1 or (step == 0 and not spread):
+            return self.pointer(buffer, split - step * lane.dim), self.lanes.width if step == 1 else 0
+        return self.f.splat(self.pointer(buffer, split), self.lanes.width), self.lanes.width
+
+    # Leaves
+
+    def const(self, node: Expr) -> V:
+        if node.dtype == F16:
+            return self(expr.const(node.data, F32).cast(F16))
+        return element_type(node.dtype)(node.data if is_float(node.dtype) else int(node.data))
+
+    def index(self, node: Expr) -> V:
+        return self.position(node.indices[0]).value
+
+    def within(self, node: Expr) -> V:
+        return self.holds(node.indices)
+
+    def load(self, node: Expr) -> V:
+        f, valid = self.f, self.holds(node.indices[1:])
+        pointer, width = self._access(node.data, node.indices[0], spread=valid is not None and width_of(valid) > 0)
+        mask = self.lanes.mask if self.lanes and width else None
+        if valid is not None and not width_of(valid) and not width_of(pointer):
+            pointer = f.select(valid, pointer, f.zeros(max(width, 1) * node.dtype.itemsize))
+        else:
+            mask = f.both(mask, valid)
+        value = f.load(pointer, widened(memory_type(node.dtype), width), mask)
+        return f.b.icmp_unsigned("!=", value, ir.Constant(value.type, None)) if node.dtype == BOOL else value
+
+    def store(self, store: Store) -> None:
+        value = self(store.value)
+        pointer, width = self._access(store.buffer, store.offset, spread=False)
+        if store.buffer.dtype == BOOL:
+            value = self.f.b.zext(value, widened(I8, width_of(value)))
+        self.f.store(self.f.splat(value, width), pointer, self.lanes.mask if self.lanes and width else None)
+
+    # Loops
+
+    def hoist(self, roots: Iterable[Expr], axes: Sequence[Axis]) -> None:
+        """Computes here whatever the roots need that does not change along `axes`."""
+        for node in expr.walk(roots, self.known, into_reductions=False):
+            if node.free.isdisjoint(axes):
+                self(node)
+
+    def vectors(self, axis: Axis, width: int, first: Integer = 0, count: Integer | None = None) -> Iterator[LlvmSpeller]:
+        """Scopes for `count` vectors along `axis` from vector `first`: a loop over whole ones, then the tail."""
+        f, extent = self.f, self.position(axis.extent)
+        whole = extent // width
+        stop = whole + 1 if count is None else f.integer(first) + count
+        if not dims.at_most(axis.extent + 1, width):
+            with f.loop(first, stop.min(whole)) as block:
+                yield self.at({}, Lanes(axis, width, block))
+        if dims.mod(axis.extent, width) != 0:
+            with f.b.if_then(f.both(stop.compare(">", whole), (extent % width).compare(">", 0))):
+                yield self.tail(axis, width, whole)
+
+    def tail(self, axis: Axis, width: int, block: Int) -> LlvmSpeller:
+        """The scope of a vector that may reach past the end of `axis`."""
+        if dims.mod(axis.extent, width) == 0:
+            return self.at({}, Lanes(axis, width, block))
+        left = (self.position(axis.extent) - block * width).min(width).max(0)
+        lanes = ir.Constant(ir.VectorType(I32, width), list(range(width)))
+        mask = self.f.b.icmp_signed("<", lanes, self.f.splat(self.f.b.trunc(left.value, I32), width))
+        return self.at({}, Lanes(axis, width, block, mask))
+
+    def each(self, axes: Sequence[Axis], unroll: bool = False) -> Iterator[LlvmSpeller]:
+        """Scopes that together cover every point of `axes`."""
+        if not axes:
+            yield self
+            return
+        axis, rest = axes[0], axes[1:]
+        if self.vectorise and axis == self.vectorise[0]:
+            for scope in self.vectors(*self.vectorise):
+                yield from scope.each(rest)
+        elif unroll:
+            for position in range(dims.resolve(axis.extent)):
+                yield from self.at({axis: position}).each(rest, unroll)
+        else:
+            with self.f.loop(0, self.position(axis.extent)) as counter:
+                yield from self.at({axis: counter}).each(rest)
+
+    def apply(self, fn: str, dtype: DType, *values: V) -> V:
+        """A scalar function of values that are already spelled."""
+        args = [expr.arg(number, dtype) for number in range(len(values))]
+        return LlvmSpeller(self.f, {}, {}, dict(zip(args, values)))(Expr(fn, dtype, args))
+
+    def reduce(self, node: Expr) -> V:
+        kind, axes = node.data
+        across = self.vectorise is not None and self.vectorise[0] in axes
+        along = self.lanes is not None and self.lanes.axis in node.free
+        width = self.vectorise[1] if self.vectorise and (across or along) else 0
+        points = dims.bounds(dims.product(axis.extent for axis in axes))
+        is_long = points[1] > LONGEST_SINGLE_SUM * (width if across else 1)
+        dtype = F64 if node.dtype == F32 and kind in ("sum", "dot") and is_long else node.dtype
+        terms = [arg.cast(dtype) for arg in node.args]
+        if kind == "dot" and not is_float(dtype):
+            terms = [terms[0] * terms[1]]
+        fn = "fma" if len(terms) == 2 else COMBINERS.get(kind, "add")
+
+        self.hoist(terms, axes)
+        total = Variable(self.f, self.f.splat(self(expr.const(identity_of(kind, dtype), dtype)), width))
+        for scope in self.each(axes, unroll=not across and points[0] == points[1] <= LONGEST_UNROLLED):
+            updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
+            mask = scope.lanes.mask if across and scope.lanes else None
+            total.set(updated if mask is None else self.f.select(mask, updated, before))
+        value: Any = total.get()
+        while across and width_of(value):
+            half = width_of(value) // 2
+            if half:
+                halves = (self.f.shuffle(value, value, range(start, start + half)) for start in (0, half))
+                value = self.apply(COMBINERS.get(kind, "add"), dtype, *halves)
+            else:
+                value = self.f.b.extract_element(value, I32(0))
+        return value if dtype == node.dtype else self.f.b.fptrunc(value, widened(element_type(F32), width_of(value)))

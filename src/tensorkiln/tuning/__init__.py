@@ -1,0 +1,1 @@
+"""The contest between tactics, and the caches."""

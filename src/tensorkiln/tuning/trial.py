@@ -1,0 +1,73 @@
+"""One kernel on its own, with made-up data: what a tactic is timed on and checked against."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Atom, Sizes
+from tensorkiln.ir.expr import Buffer
+from tensorkiln.ir.numeric import NumpySpeller
+from tensorkiln.ir.signature import Signature, TensorSpec
+from tensorkiln.ir.stage import Stage
+from tensorkiln.ir.types import BOOL, F16, F64, Array, is_float
+from tensorkiln.targets.linking import Boundary
+
+#: A stage is checked at this many random points, a quarter of them on each edge of each axis.
+_POINTS = 48
+
+
+def _made_up(buffer: Buffer, size: int, rng: np.random.Generator) -> Array:
+    """Small multiples of 1/8, whose sums are exact in any order, so that rounding cannot hide a fault."""
+    numbers = rng.integers(-4, 5, min(size, 65521), np.int8)
+    values = numbers / 8 if is_float(buffer.dtype) else numbers > 0 if buffer.dtype == BOOL else np.abs(numbers)
+    return np.resize(values.astype(buffer.dtype), size)
+
+
+class Trial:
+    def __init__(self, stage: Stage, sizes: Sizes) -> None:
+        self.stage, self.sizes = stage, sizes
+        rng = np.random.default_rng(0)
+        self.memory = {b.slot: _made_up(b, dims.resolve(b.size, sizes), rng) for b in stage.reads}
+        self.tensors = range(1 + max(buffer.slot for buffer in stage.buffers))
+        varying = [buffer for buffer in stage.reads if not buffer.static]
+        self.inputs = [self.memory[buffer.slot] for buffer in varying]
+
+        def specs(buffers: Sequence[Buffer]) -> list[TensorSpec]:
+            return [TensorSpec(str(b.slot), b.dtype, (dims.resolve(b.size, sizes),)) for b in buffers]
+
+        # A symbol takes its value from the shape of an input, so each gets an empty one.
+        symbols = {s for b in stage.buffers for s in dims.free(b.size)}.union(stage.symbols)
+        carriers = [TensorSpec(symbol.text, BOOL, (0, symbol.dim)) for symbol in sorted(symbols)]
+        self.inputs += [np.empty(dims.resolve_shape(spec.shape, sizes), BOOL) for spec in carriers]
+        self.boundary = Boundary(
+            Signature((*specs(varying), *carriers), tuple(specs(stage.writes)), (), ()),
+            [buffer.slot for buffer in varying],
+            [buffer.slot for buffer in stage.writes],
+            {buffer.slot: ("", self.memory[buffer.slot]) for buffer in stage.reads if buffer.static},
+        )
+        self.points = self._sample(rng)
+
+    def _sample(self, rng: np.random.Generator) -> Mapping[Atom, Array]:
+        extents = dims.resolve_shape([axis.extent for axis in self.stage.axes], self.sizes)
+        count = _POINTS if all(extents) else 0
+        return {
+            axis: np.choose(rng.integers(0, 4, count), [0, n - 1, *rng.integers(0, max(n, 1), (2, count))])
+            for axis, n in zip(self.stage.axes, extents)
+        }
+
+    def is_right(self, results: Sequence[Array]) -> bool:
+        own = NumpySpeller(points=self.points, memory=self.memory, sizes=self.sizes)
+        wide = NumpySpeller(None, lambda t: F64 if is_float(t) else t, self.points, self.memory, self.sizes)
+        rounds = any(buffer.dtype == F16 for buffer in self.stage.buffers)
+        with np.errstate(all="ignore"):
+            for store in self.stage.as_loops().stores:
+                found = results[self.stage.writes.index(store.buffer)][own.position(store.offset)]
+                expected, exact = own(store.value).astype(F64), wide(store.value).astype(F64)
+                tolerance = 5e-3 if rounds else 1e-4
+                floor = tolerance * np.abs(exact[np.isfinite(exact)]).mean() if np.isfinite(exact).any() else 0.0
+                # Where the precision alone changes the answer, there is no one right answer.
+                settled = np.isclose(expected, exact, tolerance / 4, floor / 4, equal_nan=True)
+                if (settled & ~np.isclose(found.astype(F64), expected, tolerance, floor, equal_nan=True)).any():
+                    return False
+        return True
