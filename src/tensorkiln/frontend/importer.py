@@ -54,7 +54,7 @@ def import_model(source: Model, asked: Mapping[str, ShapeRange]) -> Graph:
             values[name] = value
             value.names.add(name)
     outputs = {tensor.name or "": lookup(tensor) for tensor in model.graph.outputs}
-    return Graph(inputs, outputs, g.checks, tuple(g.requirements.values()))
+    return Graph(inputs, outputs, g.checks, tuple(g.requirements.values()), g.rankings)
 
 
 def _origins(graph: onnx_ir.Graph) -> dict[onnx_ir.Node, Origin]:

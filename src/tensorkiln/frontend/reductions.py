@@ -61,6 +61,7 @@ def _locating(kind: str) -> Callable[..., Value]:
         positions = g.reshape(g.iota(size), replaced([1] * x.rank, axis, size))
         pick, missing = ("max", -1) if select_last_index else ("min", dims.MAX_SIZE)
         index = g.reduce(pick, found.select(positions, g.fill(missing, I64)), [axis])
+        g.rankings[index] = (x, axis)
         return _without(g, index, [] if keepdims else [axis])
 
     return lower

@@ -33,6 +33,7 @@ class Context(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.checks: dict[IndexCheck, Value] = {}
+        self.rankings: dict[Value, tuple[Value, int]] = {}
         self.output_names: Sequence[str] = ()
 
     def stored(self, name: str, array: Array) -> Value:

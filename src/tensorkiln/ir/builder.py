@@ -57,7 +57,7 @@ class Builder:
         if dims.bounds(slack)[1] < 0:
             raise Error(f"{message} (here {' and '.join(map(str, shown))})")
         if not dims.at_most(0, slack):
-            self.requirements.setdefault(slack, Requirement(slack, f"{self.where}: {message}", shown))
+            self.requirements.setdefault(slack, Requirement(slack, f"{self.where}: {message}".removeprefix(": "), shown))
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> None:
         self.require(a - b, message, a, b)

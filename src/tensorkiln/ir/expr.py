@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Atom, Axis, Dim
-from tensorkiln.ir.scalar import DEFINITIONS, Arithmetic, operand_type, result_type
-from tensorkiln.ir.types import BOOL, I64, DType, Number, as_number
+from tensorkiln.ir.scalar import COMBINERS, DEFINITIONS, Arithmetic, operand_type, result_type
+from tensorkiln.ir.types import BOOL, I64, DType, Number, as_number, is_float
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,13 @@ def reduce(kind: str, axes: Sequence[Axis], *args: Expr) -> Expr:
     return Expr("reduce", args[0].dtype, args, data=(kind, tuple(axes)))
 
 
+def reduction_step(kind: str, args: Sequence[Expr]) -> tuple[str, Sequence[Expr]]:
+    """(fn, terms): at each point, a reduction's total becomes fn(*terms, total)."""
+    if kind != "dot":
+        return COMBINERS[kind], args
+    return ("fma", args) if is_float(args[0].dtype) else ("add", [args[0] * args[1]])
+
+
 def walk(roots: Iterable[Expr], done: Container[Expr] = (), into_reductions: bool = True) -> Iterator[Expr]:
     """Each node once, after its arguments, without recursion."""
     seen: set[Expr] = set()
@@ -179,6 +187,19 @@ class Speller(Generic[T]):
             if node not in self.known:
                 self.known[node] = self._spell(node)
         return self.known[root]
+
+    def hoist(self, roots: Iterable[Expr], axes: Sequence[Axis]) -> None:
+        """Spells now whatever the roots need that does not change along `axes`."""
+        for node in walk(roots, self.known, into_reductions=False):
+            if node.free.isdisjoint(axes):
+                self(node)
+
+    def apply(self, fn: str, dtype: DType, *values: T) -> T:
+        """A scalar function of values of type `dtype` that are already spelled."""
+        args = [arg(number, dtype) for number in range(len(values))]
+        aside = copy.copy(self)
+        aside.known = dict(zip(args, values))
+        return aside(Expr(fn, dtype, args))
 
     def _spell(self, node: Expr) -> T:
         if node.op in ("const", "index", "within", "load", "reduce"):

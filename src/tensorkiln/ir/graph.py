@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim, Shape
-from tensorkiln.ir.primitives import Fill, Input, Map, Op, positions
+from tensorkiln.ir.primitives import Fill, Gather, Input, Map, Op, View, positions
 from tensorkiln.ir.scalar import Arithmetic
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import DType, Number
@@ -72,6 +72,13 @@ class Value(Arithmetic):
         return self if dtype == self.dtype else self.builder.add(Map("cast"), [self], dtype, self.shape)
 
 
+def unmoved(value: Value) -> Value:
+    """What `value` is a view or a cast of."""
+    while isinstance(value.op, View) or value.fn == "cast":
+        value = value.inputs[0]
+    return value
+
+
 def ancestry(roots: Iterable[Value]) -> list[Value]:
     """The roots and all that they depend on, each after its inputs."""
     order: list[Value] = []
@@ -89,10 +96,13 @@ def ancestry(roots: Iterable[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class Graph:
+    """`rankings` says of indices, such as an arg max, which scores they rank and along which axis."""
+
     inputs: dict[str, Value]
     outputs: dict[str, Value]
     checks: dict[IndexCheck, Value]
     requirements: tuple[Requirement, ...]
+    rankings: dict[Value, tuple[Value, int]] = field(default_factory=dict)
 
     @property
     def roots(self) -> list[Value]:
@@ -112,7 +122,12 @@ class Graph:
 
     @cached_property
     def signature(self) -> Signature:
-        def specs(values: dict[str, Value]) -> tuple[TensorSpec, ...]:
-            return tuple(TensorSpec(name, v.dtype, v.shape) for name, v in values.items())
-
-        return Signature(specs(self.inputs), specs(self.outputs), self.requirements, tuple(self.checks))
+        tables: dict[Value, Dim] = {}
+        for value in self.values:
+            if isinstance(value.op, Gather):
+                sizes = (size for size, source in zip(value.inputs[0].shape, value.op.sources) if source is None)
+                for size, index in zip(sizes, map(unmoved, value.inputs[1:])):
+                    tables[index] = dims.minimum(size, tables.get(index, size))
+        inputs = tuple(TensorSpec(name, x.dtype, x.shape, tables.get(x)) for name, x in self.inputs.items())
+        outputs = tuple(TensorSpec(name, y.dtype, y.shape) for name, y in self.outputs.items())
+        return Signature(inputs, outputs, self.requirements, tuple(self.checks))

@@ -43,6 +43,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "exp2": np.exp2,
     "log": np.log,
     "erf": _erf,
     "tanh": np.tanh,
@@ -138,4 +139,4 @@ class NumpySpeller(Speller[Array]):
         inner = NumpySpeller(outer, self.retype, self.points | dict(zip(axes, grid)), self.memory, self.sizes)
         body = inner(node.args[0] * node.args[1] if kind == "dot" else node.args[0])
         body = np.broadcast_to(body, np.broadcast_shapes(body.shape, grid.shape[1:]))
-        return np.asarray(reduce_array("sum" if kind == "dot" else kind, body, (0,))[0])
+        return np.asarray(reduce_array(kind, body, (0,))[0])

@@ -15,7 +15,7 @@ from tensorkiln.ir.types import BOOL, DType, Number
 COMPARISONS = ("lt", "le", "eq")
 
 #: The function that each reduction folds with.
-COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+COMBINERS = {"sum": "add", "dot": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 class Arithmetic:

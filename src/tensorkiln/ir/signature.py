@@ -29,9 +29,12 @@ def _distance(size: int, preferred: int) -> float:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """For an input whose elements index a table, `table` is the size of that table."""
+
     name: str
     dtype: DType
     shape: Shape
+    table: Dim | None = None
 
     def __str__(self) -> str:
         return f"'{self.name}' {self.dtype}{dims.show(self.shape)}"
@@ -86,24 +89,26 @@ class Signature:
         atoms = (dims.as_atom(dim) for spec in self.inputs for dim in spec.shape)
         return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))
 
+    def _failures(self, sizes: Sizes) -> int:
+        return sum(dims.resolve(requirement.slack, sizes) < 0 for requirement in self.requirements)
+
+    def accepts(self, sizes: Sizes) -> bool:
+        return not self._failures(sizes)
+
     def valid_sizes(self, preferred: Sizes) -> dict[str, int] | None:
         """`preferred` if the model accepts it, else other sizes that it does, if a short search finds any."""
-
-        def failures(sizes: Sizes) -> int:
-            return sum(dims.resolve(requirement.slack, sizes) < 0 for requirement in self.requirements)
-
         mentioned = {n for requirement in self.requirements for n in requirement.shown if isinstance(n, int)}
         choices = sorted({n for n in (*mentioned, *_COMMON_SIZES) if 0 < n <= max(_COMMON_SIZES)})
         best = dict(preferred)
         for _ in range(len(self.symbols) + 1):
-            if not failures(best):
+            if self.accepts(best):
                 return best
             # Height and width, or the lengths of two inputs, often have to change together.
             pairs = itertools.combinations_with_replacement(self.symbols, 2)
             moves = [{s.name: n for s in pair} for pair in pairs for n in choices if all(s.low <= n <= s.high for s in pair)]
             best = min(
                 [best, *(best | move for move in moves)],
-                key=lambda sizes: (failures(sizes), sum(_distance(sizes[n], preferred[n]) for n in sizes)),
+                key=lambda sizes: (self._failures(sizes), sum(_distance(sizes[n], preferred[n]) for n in sizes)),
             )
         return None
 

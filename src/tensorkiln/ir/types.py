@@ -10,6 +10,7 @@ Array = npt.NDArray[Any]
 Number = bool | int | float
 
 BOOL: DType = np.dtype(np.bool_)
+I8: DType = np.dtype(np.int8)
 I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
 F16: DType = np.dtype(np.float16)

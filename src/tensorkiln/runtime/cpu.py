@@ -84,11 +84,7 @@ class CpuExecutor(Executor):
         self._library = Library(program.code)
         self.functions = [self._library.address(code.name) for code in program.code]
         self._weights = [array for _, array in program.weights]
-        self.addresses = {
-            number: self._weights[block.number].ctypes.data
-            for number, block in enumerate(plan.blocks)
-            if block.kind == "weight"
-        }
+        self.addresses = {n: self._weights[plan.blocks[n].number].ctypes.data for n in plan.numbers("weight")}
         self._derived, derived = self._allocate("derived")
         self.addresses |= derived
         staging, staged = self._allocate("staging")
@@ -96,7 +92,7 @@ class CpuExecutor(Executor):
         del staging
 
     def _allocate(self, kind: Kind) -> tuple[_Memory, dict[int, int]]:
-        offsets, nbytes = self.plan.layout((kind,), {})
+        offsets, nbytes = self.plan.layout(self.plan.numbers(kind), {})
         memory = _Memory(nbytes)
         return memory, memory.place(offsets)
 
@@ -114,7 +110,7 @@ class _CpuContext(Context):
         if bound := self._bound.get(key):
             return bound
         sizes = plan.signature.bind(key)
-        offsets, nbytes = plan.layout(("scratch",), sizes)
+        offsets, nbytes = plan.layout(plan.numbers("scratch"), sizes)
         if nbytes > self._scratch.nbytes:
             self._bound.clear()
             self._scratch = _Memory(nbytes)

@@ -11,6 +11,7 @@ from tensorkiln.errors import Error
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import I64, Array, DType
+from tensorkiln.runtime import gpu
 from tensorkiln.runtime.plan import Plan, Program
 
 
@@ -71,6 +72,7 @@ def executor_for(program: Program) -> Executor:
     """Loads the code and runs the weight recipes. Only the libraries of the program's target are imported."""
     try:
         if program.plan.target.startswith("cuda"):
+            gpu.require_packages("cuda.bindings")
             from tensorkiln.runtime.cuda import CudaExecutor
 
             return CudaExecutor(program)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,13 +67,16 @@ class Plan:
     setup: tuple[Step, ...]
     steps: tuple[Step, ...]
 
-    def layout(self, kinds: tuple[Kind, ...], sizes: Sizes) -> tuple[dict[int, int], int]:
-        """The offset of each block of these kinds in one allocation, and that allocation's size."""
+    def numbers(self, *kinds: Kind) -> list[int]:
+        """The blocks of these kinds, kind by kind."""
+        return [number for kind in kinds for number, block in enumerate(self.blocks) if block.kind == kind]
+
+    def layout(self, numbers: Sequence[int], sizes: Sizes) -> tuple[dict[int, int], int]:
+        """The offset of each of these blocks in one allocation, and that allocation's size."""
         offsets, total = {}, 0
-        for number, block in enumerate(self.blocks):
-            if block.kind in kinds:
-                offsets[number] = total
-                total += aligned(max(dims.resolve(block.nbytes, sizes), 0))
+        for number in numbers:
+            offsets[number] = total
+            total += aligned(max(dims.resolve(self.blocks[number].nbytes, sizes), 0))
         return offsets, total
 
 

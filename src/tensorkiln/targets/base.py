@@ -72,6 +72,10 @@ class Target(Protocol):
     def channel_alignment(self) -> int:
         """The number of channels that a convolution likes to load at once."""
 
+    @property
+    def largest_buffer(self) -> int:
+        """The most elements that a kernel can index."""
+
     def candidates(self, stage: Stage, sizes: Sizes) -> list[Candidate]:
         """At least one, with the likeliest winner first."""
 

@@ -295,18 +295,12 @@ class LlvmSpeller(Speller[V]):
 
     def store(self, store: Store) -> None:
         value = self(store.value)
-        pointer, width = self._access(store.buffer, store.offset, spread=False)
+        pointer, width = self._access(store.buffer, store.offset, spread=width_of(value) > 0)
         if store.buffer.dtype == BOOL:
             value = self.f.b.zext(value, widened(I8, width_of(value)))
         self.f.store(self.f.splat(value, width), pointer, self.lanes.mask if self.lanes and width else None)
 
     # Loops
-
-    def hoist(self, roots: Iterable[Expr], axes: Sequence[Axis]) -> None:
-        """Computes here whatever the roots need that does not change along `axes`."""
-        for node in expr.walk(roots, self.known, into_reductions=False):
-            if node.free.isdisjoint(axes):
-                self(node)
 
     def vectors(self, axis: Axis, width: int, first: Integer = 0, count: Integer | None = None) -> Iterator[LlvmSpeller]:
         """Scopes for `count` vectors along `axis` from vector `first`: a loop over whole ones, then the tail."""
@@ -345,11 +339,6 @@ class LlvmSpeller(Speller[V]):
             with self.f.loop(0, self.position(axis.extent)) as counter:
                 yield from self.at({axis: counter}).each(rest)
 
-    def apply(self, fn: str, dtype: DType, *values: V) -> V:
-        """A scalar function of values that are already spelled."""
-        args = [expr.arg(number, dtype) for number in range(len(values))]
-        return LlvmSpeller(self.f, {}, {}, dict(zip(args, values)))(Expr(fn, dtype, args))
-
     def reduce(self, node: Expr) -> V:
         kind, axes = node.data
         across = self.vectorise is not None and self.vectorise[0] in axes
@@ -358,10 +347,7 @@ class LlvmSpeller(Speller[V]):
         points = dims.bounds(dims.product(axis.extent for axis in axes))
         is_long = points[1] > LONGEST_SINGLE_SUM * (width if across else 1)
         dtype = F64 if node.dtype == F32 and kind in ("sum", "dot") and is_long else node.dtype
-        terms = [arg.cast(dtype) for arg in node.args]
-        if kind == "dot" and not is_float(dtype):
-            terms = [terms[0] * terms[1]]
-        fn = "fma" if len(terms) == 2 else COMBINERS.get(kind, "add")
+        fn, terms = expr.reduction_step(kind, [arg.cast(dtype) for arg in node.args])
 
         self.hoist(terms, axes)
         total = Variable(self.f, self.f.splat(self(expr.const(identity_of(kind, dtype), dtype)), width))
@@ -374,7 +360,7 @@ class LlvmSpeller(Speller[V]):
             half = width_of(value) // 2
             if half:
                 halves = (self.f.shuffle(value, value, range(start, start + half)) for start in (0, half))
-                value = self.apply(COMBINERS.get(kind, "add"), dtype, *halves)
+                value = self.apply(COMBINERS[kind], dtype, *halves)
             else:
                 value = self.f.b.extract_element(value, I32(0))
         return value if dtype == node.dtype else self.f.b.fptrunc(value, widened(element_type(F32), width_of(value)))

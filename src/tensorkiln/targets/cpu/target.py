@@ -28,7 +28,9 @@ from tensorkiln.targets.cpu.spelling import LlvmSpeller
 @dataclass(frozen=True)
 class Cpu:
     isa: Isa
+
     channel_alignment = 1
+    largest_buffer = 2**40
 
     @classmethod
     def named(cls, name: str | None) -> Cpu:

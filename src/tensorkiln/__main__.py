@@ -1,0 +1,5 @@
+import sys
+
+from tensorkiln.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,49 @@
+"""What each output of a model should be."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tensorkiln.accuracy.measure import Truth
+from tensorkiln.ir import dims
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.evaluate import compute, evaluate, evaluate_values, oracle_types
+from tensorkiln.ir.graph import Graph, Value, unmoved
+from tensorkiln.ir.types import I32, Array, is_float
+
+
+def truths(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Truth]:
+    own = evaluate(graph, feeds)
+    sizes = graph.signature.bind([feeds[name].shape for name in graph.inputs])
+    ranked = {name: ranking for name, y in graph.outputs.items() if (ranking := _ranking(graph, y))}
+    roots = [*graph.outputs.values(), *(scores for scores, _ in ranked.values())]
+    exact = evaluate_values(roots, feeds, sizes, oracle_types(graph))
+    scores = dict(zip(ranked, exact[len(own) :]))
+    return {
+        name: Truth(
+            oracle,
+            own[name],
+            _parts(value, sizes, itertools.count()) if isinstance(unmoved(value).op, p.Concat) else None,
+            scores.get(name),
+            ranked[name][1] if name in ranked else 0,
+        )
+        for (name, value), oracle in zip(graph.outputs.items(), exact)
+    }
+
+
+def _ranking(graph: Graph, output: Value) -> tuple[Value, int] | None:
+    while isinstance(output.op, p.Reshape) or output.fn == "cast":
+        output = output.inputs[0]
+    ranking = graph.rankings.get(output)
+    return ranking if ranking and is_float(ranking[0].dtype) else None
+
+
+def _parts(value: Value, sizes: Sizes, numbers: Iterator[int], depth: int = 16) -> Array:
+    """A number for each element, the same for those that one input of the last concatenations gave."""
+    shape = dims.resolve_shape(value.shape, sizes)
+    if not depth or not isinstance(unmoved(value).op, p.Concat):
+        return np.full(shape, next(numbers), I32)
+    inputs = [_parts(x, sizes, numbers, depth - 1) for x in value.inputs]
+    return compute(value.op, inputs, I32, shape, sizes)

@@ -1,0 +1,103 @@
+"""The verdict: an engine against the oracle, with ONNX Runtime as witness."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.accuracy.measure import Judgement, Truth, judge
+from tensorkiln.accuracy.truth import truths
+from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreement
+from tensorkiln.data.generate import generate, sizes_to_check
+from tensorkiln.errors import Error
+from tensorkiln.frontend.source import Model
+from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.types import Array
+
+Feeds = Mapping[str, Array]
+Sample = tuple[Feeds, dict[str, Truth]]
+
+#: The limit in each lower precision, unless the user sets another.
+DEFAULT_MAX_ERROR = {"fp16": 0.02}
+
+
+@dataclass
+class Verdict:
+    """`outputs` holds each output's worst result over all the samples."""
+
+    outputs: dict[str, Judgement] = field(default_factory=dict)
+    shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
+    witness: str = "ONNX Runtime agrees with the oracle"
+    witness_objects: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.outputs) and all(j.passed for j in self.outputs.values()) and not self.witness_objects
+
+    def report(self) -> dict[str, Any]:
+        # JSON has no infinity.
+        outputs = [asdict(j) | {"error": min(j.error, sys.float_info.max)} for j in self.outputs.values()]
+        return {"passed": self.passed, "outputs": outputs, "witness": self.witness, "input_shapes": self.shapes}
+
+
+def given_samples(graph: Graph, data: Iterable[Feeds]) -> Iterator[Sample]:
+    for feeds in data:
+        arrays = dict(zip(graph.inputs, graph.signature.arrays(feeds)))
+        yield arrays, truths(graph, arrays)
+
+
+def generated_samples(graph: Graph) -> Iterator[Sample]:
+    def finite(truth: Mapping[str, Truth]) -> int:
+        return sum(np.count_nonzero(np.isfinite(t.oracle)) - t.oracle.size for t in truth.values())
+
+    for seed, sizes in enumerate(sizes_to_check(graph.signature)):
+        (sample,) = given_samples(graph, [generate(graph.signature, sizes, seed)])
+        if finite(sample[1]) < 0:
+            # NaN tests nothing, and a model that takes logarithms or roots wants positive inputs.
+            (other,) = given_samples(graph, [generate(graph.signature, sizes, seed, positive=True)])
+            sample = max(sample, other, key=lambda option: finite(option[1]))
+        yield sample
+
+
+def verify(
+    run: Callable[[Feeds], Mapping[str, Array]],
+    model: Model,
+    graph: Graph,
+    samples: Iterable[Sample],
+    max_error: float | None = None,
+) -> Verdict:
+    """`graph` is the model unoptimised. `max_error` is the limit in lower precision."""
+    verdict = Verdict()
+    witness: Witness | None = Witness(model)
+    for feeds, truth in samples:
+        verdict.shapes.append({name: array.shape for name, array in feeds.items()})
+        found = run(feeds)
+        for name in graph.outputs:
+            latest = judge(name, found[name], truth[name], max_error)
+            verdict.outputs[name] = max(verdict.outputs.get(name, latest), latest, key=lambda j: (not j.passed, j.error))
+        if witness and (testimony := _objection(witness, model, graph, feeds, truth)):
+            (verdict.witness, verdict.witness_objects), witness = testimony, None
+    return verdict
+
+
+def _objection(
+    witness: Witness, model: Model, graph: Graph, feeds: Feeds, truth: Mapping[str, Truth]
+) -> tuple[str, bool] | None:
+    """What the witness has to say other than agreement, and whether that fails the run."""
+    try:
+        theirs = witness.run(feeds)
+    except Error as error:
+        return f"{error}\nThe verdict rests on the oracle alone.", False
+    for name in graph.outputs:
+        if (error_found := disagreement(theirs[name], truth[name])) is not None:
+            message = f"ONNX Runtime and the oracle differ by {error_found:.2g} on '{name}'"
+            with suppress(Error):
+                if node := first_disagreement(model, graph, feeds):
+                    message += f", first at {node}"
+            return f"{message}\nOne of them misreads the model, so this engine cannot be vouched for.", True
+    return None

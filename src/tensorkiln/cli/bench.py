@@ -1,0 +1,80 @@
+"""tensorkiln bench"""
+
+import statistics
+from argparse import Namespace
+from collections.abc import Sequence
+
+from tensorkiln import api
+from tensorkiln.cli import building, output
+from tensorkiln.cli.timing import time_calls, timing_inputs
+from tensorkiln.ir import dims
+from tensorkiln.ir.types import Array
+from tensorkiln.runtime.engine import Engine
+
+_PROFILE_RUNS = 10
+
+
+def execute(args: Namespace) -> int:
+    if bool(args.onnx) == bool(args.loadEngine):
+        args.parser.error("give one of --onnx=FILE and --loadEngine=FILE")
+    building.check_destination(args.saveEngine, args.onnx or args.loadEngine)
+    if args.loadEngine:
+        building.refuse_build_flags(args)
+        engine = api.load(args.loadEngine)
+        building.describe(engine)
+    else:
+        engine = _build(args)
+    if args.saveEngine:
+        engine.save(args.saveEngine)
+
+    signature = engine.program.plan.signature
+    feeds = timing_inputs(signature, dict(args.shapes), signature.typical_sizes)
+    output.field("inputs", "generated, " + output.shapes_text((name, x.shape) for name, x in feeds.items()))
+    if not args.shapes and any(symbol.high == dims.MAX_SIZE for symbol in signature.symbols):
+        output.field("", "The model has dynamic dimensions: choose their sizes with --shapes.")
+    latencies = time_calls(lambda: engine.run(feeds), args.warmUp / 1e3, args.duration, args.iterations)
+    inputs = signature.arrays(feeds)
+    output.say("=== Performance summary ===")
+    output.say(f"Throughput: {len(latencies) / sum(latencies):.6g} qps")
+    output.say(f"Latency: {_summary(latencies, args.percentile)}")
+    if engine.target.startswith("cuda"):
+        output.say(f"GPU Compute Time: {_summary(engine.context.time(inputs, min(len(latencies), 2000)), args.percentile)}")
+    if args.dumpProfile:
+        _profile(engine, inputs)
+    output.say("Accuracy was not checked: `tensorkiln run` does that.")
+    return 0
+
+
+def _build(args: Namespace) -> Engine:
+    from tensorkiln.frontend.importer import import_model
+    from tensorkiln.frontend.source import read_model
+    from tensorkiln.targets.choice import choose_target
+
+    config = building.config_from(args, building.asked_shapes(args))
+    target = choose_target(config.target, fall_back=False)
+    return building.build(import_model(read_model(args.onnx), config.shapes), target, config)
+
+
+def percentile(ascending: Sequence[float], percent: float) -> float:
+    """As trtexec defines it, with no interpolation."""
+    return ascending[max(0, len(ascending) - 1 - int(len(ascending) * (100 - percent) / 100))]
+
+
+def _summary(seconds: Sequence[float], percents: Sequence[float]) -> str:
+    times = sorted(1e3 * value for value in seconds)
+    figures = {"min": times[0], "max": times[-1], "mean": statistics.fmean(times), "median": statistics.median(times)}
+    figures |= {f"percentile({percent:g}%)": percentile(times, percent) for percent in percents}
+    return ", ".join(f"{name} = {value:.6g} ms" for name, value in figures.items())
+
+
+def _profile(engine: Engine, inputs: Sequence[Array]) -> None:
+    by_step = [[1e3 * s for s in times] for times in zip(*(engine.context.profile(inputs) for _ in range(_PROFILE_RUNS)))]
+    totals = [sum(run) for run in zip(*by_step)] or [0.0]
+
+    def row(times: Sequence[float], label: str) -> list[str]:
+        figures = (sum(times), statistics.fmean(times), statistics.median(times))
+        return [*(f"{value:.4f}" for value in figures), f"{100 * sum(times) / (sum(totals) or 1):.1f}", label]
+
+    output.say(f"=== Profile ({_PROFILE_RUNS} iterations ) ===")
+    rows = [row(times, output.nodes_text(step)) for times, step in zip(by_step, engine.program.plan.steps)]
+    output.table(["Time(ms)", "Avg.(ms)", "Median(ms)", "Time(%)", "Layer"], [*rows, row(totals, "Total")])

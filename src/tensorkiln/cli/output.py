@@ -1,0 +1,65 @@
+"""Drawing in the terminal. Names come from a model, so they are never read as markup or control codes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tensorkiln.ir import dims
+from tensorkiln.runtime.plan import Step
+
+if TYPE_CHECKING:
+    from tensorkiln.tuning.contest import Progress
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console(soft_wrap=True).print(Text(printable(text), style))
+
+
+def field(label: str, text: str) -> None:
+    for number, line in enumerate(text.split("\n")):
+        say(f"{'' if number else label:<10}{line}")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    drawn = Table(box=None, pad_edge=False)
+    for heading in headings:
+        drawn.add_column(heading, overflow="fold")
+    for row in rows:
+        drawn.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    console = Console()
+    # In a file or a pipe, each row stays on one line.
+    (console if console.is_terminal else Console(width=100_000)).print(drawn)
+
+
+def shapes_text(shapes: Iterable[tuple[str, Sequence[dims.Dim]]]) -> str:
+    return " ".join(f"{name}:{dims.show(shape).replace(' ', '')}" for name, shape in shapes) or "no inputs"
+
+
+def nodes_text(step: Step) -> str:
+    return " + ".join(f"{name} ({op_type})" for name, op_type in step.nodes) or "(copy)"
+
+
+@contextmanager
+def build_progress() -> Iterator["Progress"]:
+    """A bar in a terminal; elsewhere, a line for each phase."""
+    console, phases = Console(stderr=True), set()
+    columns = (progress.SpinnerColumn(), "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn())
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("building")
+
+        def update(phase: str, done: int, total: int) -> None:
+            bar.update(task, description=phase, completed=done, total=total)
+            if not console.is_terminal and phase not in phases:
+                phases.add(phase)
+                console.print(f"{phase}...", highlight=False)
+
+        yield update

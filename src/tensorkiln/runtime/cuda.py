@@ -1,0 +1,171 @@
+"""Running a plan on the GPU: one copy in, one CUDA graph, one copy out."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from tensorkiln.errors import Error
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.types import Array
+from tensorkiln.runtime import device
+from tensorkiln.runtime.device import Graph, Memory, PinnedMemory, Stream, call
+from tensorkiln.runtime.executor import Context, Executor, Shapes, remember
+from tensorkiln.runtime.plan import Code, Kind, Program, Step
+
+#: A short run of steps is repeated this often in one graph when it is timed, to drown the cost of a launch.
+_REPEATS = 16
+
+
+class CudaExecutor(Executor):
+    def __init__(self, program: Program) -> None:
+        self.plan, self.code, self.device = program.plan, program.code, device.current()
+        if self.plan.target != f"cuda:sm_{self.device.capability}":
+            raise Error(
+                f"the engine is for {self.plan.target}, and {self.device.name} is sm_{self.device.capability}\n"
+                "Build it again on this machine."
+            )
+        with self.device.entered():
+            self._functions = [self._load(code) for code in self.code]
+            self._set_up(program)
+
+    def _load(self, code: Code) -> Any:
+        module = call(driver.cuModuleLoadData, code.binary)
+        self.device.release_with(self, driver.cuModuleUnload, module)
+        function = call(driver.cuModuleGetFunction, module, code.name.encode())
+        shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(driver.cuFuncSetAttribute, function, shared, code.shared_bytes)
+        return function
+
+    def _set_up(self, program: Program) -> None:
+        """Uploads the weights and runs their recipes. Only what inference reads stays on the device."""
+        plan, stream = self.plan, Stream()
+        fixed = set(plan.numbers("weight", "derived", "staging"))
+        kept = fixed.intersection(block for step in plan.steps for block in step.reads)
+        self._kept, self.addresses = self._allocate(sorted(kept))
+        passing, addresses = self._allocate(sorted(fixed - kept))
+        addresses |= self.addresses
+        for number in plan.numbers("weight"):
+            array = program.weights[plan.blocks[number].number][1]
+            call(driver.cuMemcpyHtoDAsync, addresses[number], array.ctypes.data, array.nbytes, stream.handle)
+        self.enqueue(plan.setup, addresses, {}, stream)
+        stream.wait()
+        del passing
+
+    def _allocate(self, blocks: Sequence[int]) -> tuple[Memory, dict[int, int]]:
+        offsets, nbytes = self.plan.layout(blocks, {})
+        memory = Memory(nbytes)
+        return memory, {block: memory.address + offset for block, offset in offsets.items()}
+
+    def enqueue(self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes, stream: Stream) -> None:
+        config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.hStream, config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ = stream.handle, 1, 1, 1, 1
+        for step in steps:
+            if (tasks := dims.resolve(step.tasks, sizes)) <= 0:
+                continue
+            code = self.code[step.code]
+            # Triton's kernels take two more pointers, to scratch memory that ours never use.
+            words = [*(addresses[block] for block in step.reads + step.writes), *(sizes[s] for s in step.symbols), 0, 0]
+            values = (ctypes.c_uint64 * len(words))(*words)
+            pointers = (ctypes.c_uint64 * len(words))(*(ctypes.addressof(values) + 8 * i for i in range(len(words))))
+            config.gridDimX, config.blockDimX, config.sharedMemBytes = tasks, code.threads, code.shared_bytes
+            call(driver.cuLaunchKernelEx, config, self._functions[step.code], ctypes.addressof(pointers), 0)
+            # From the second on, a kernel may start early: it waits by itself before it touches memory.
+            if self.device.capability >= 90:
+                config.attrs, config.numAttrs = [overlap], 1
+
+    def context(self) -> Context:
+        with self.device.entered():
+            return _CudaContext(self)
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """The inputs, and then the results, lie at the same offsets in device memory and in pinned memory."""
+
+    shapes: Shapes
+    addresses: dict[int, int]
+    inputs: dict[int, Array]
+    results: list[Array]
+    input_bytes: int
+    result_bytes: int
+    graph: Graph
+
+
+class _CudaContext(Context):
+    def __init__(self, executor: CudaExecutor) -> None:
+        self._executor, self._plan, self._stream = executor, executor.plan, Stream()
+        self._memory, self._pinned = Memory(0), PinnedMemory(0)
+        self._bound: dict[tuple[tuple[int, ...], ...], _Binding] = {}
+
+    def _bind(self, inputs: Sequence[Array]) -> _Binding:
+        key, plan = tuple(array.shape for array in inputs), self._plan
+        if bound := self._bound.get(key):
+            return bound
+        sizes = plan.signature.bind(key)
+        shapes = Shapes.of(plan, sizes)
+        offsets, nbytes = plan.layout(plan.numbers("input", "result", "scratch"), sizes)
+        input_bytes, result_bytes = (plan.layout(plan.numbers(kind), sizes)[1] for kind in ("input", "result"))
+        if nbytes > self._memory.nbytes or input_bytes + result_bytes > self._pinned.nbytes:
+            self._bound.clear()
+            self._memory = Memory(max(nbytes, self._memory.nbytes))
+            self._pinned = PinnedMemory(max(input_bytes + result_bytes, self._pinned.nbytes))
+        addresses = self._executor.addresses | {b: self._memory.address + offset for b, offset in offsets.items()}
+
+        def staged(kind: Kind, forms: Sequence[tuple[tuple[int, ...], Any]]) -> dict[int, Array]:
+            numbered = ((plan.blocks[block].number, offsets[block]) for block in plan.numbers(kind))
+            return {n: np.ndarray(*forms[n], self._pinned.bytes, offset) for n, offset in numbered}
+
+        binding = _Binding(
+            shapes,
+            addresses,
+            staged("input", [(array.shape, array.dtype) for array in inputs]),
+            list(staged("result", shapes.results).values()),
+            input_bytes,
+            result_bytes,
+            self._graph(plan.steps, addresses, sizes),
+        )
+        return remember(self._bound, key, binding)
+
+    def _graph(self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes) -> Graph:
+        return Graph(self._stream, lambda: self._executor.enqueue(steps, addresses, sizes, self._stream))
+
+    def _upload(self, inputs: Sequence[Array]) -> _Binding:
+        bound = self._bind(inputs)
+        for number, staged in bound.inputs.items():
+            staged[...] = inputs[number]
+        call(driver.cuMemcpyHtoDAsync, self._memory.address, self._pinned.address, bound.input_bytes, self._stream.handle)
+        return bound
+
+    def run(self, inputs: Sequence[Array]) -> tuple[Shapes, list[Array]]:
+        with self._executor.device.entered():
+            bound = self._upload(inputs)
+            bound.graph.launch()
+            ends = (memory.address + bound.input_bytes for memory in (self._pinned, self._memory))
+            call(driver.cuMemcpyDtoHAsync, *ends, bound.result_bytes, self._stream.handle)
+            self._stream.wait()
+        return bound.shapes, [staged.copy() for staged in bound.results]
+
+    def time(self, inputs: Sequence[Array], count: int) -> list[float]:
+        with self._executor.device.entered():
+            return self._upload(inputs).graph.time(count)
+
+    def _pace(self, steps: Sequence[Step], bound: _Binding) -> float:
+        return min(self._graph([*steps] * _REPEATS, bound.addresses, bound.shapes.sizes).time(3)) / _REPEATS
+
+    def pace(self, inputs: Sequence[Array]) -> float:
+        with self._executor.device.entered():
+            return self._pace(self._plan.steps, self._upload(inputs))
+
+    def profile(self, inputs: Sequence[Array]) -> list[float]:
+        with self._executor.device.entered():
+            bound = self._upload(inputs)
+            return [self._pace([step], bound) for step in self._plan.steps]

@@ -1,0 +1,141 @@
+"""The CUDA driver, through cuda-bindings: the device, its memory, and errors as exceptions.
+
+Everything happens in the primary context of device 0, which PyTorch and CuPy share. CUDA_VISIBLE_DEVICES
+chooses which GPU that is.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from tensorkiln.errors import Error
+from tensorkiln.ir.types import Array
+from tensorkiln.runtime import gpu
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    status, *values = function(*args)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU has too little free")
+    if status:
+        raise Error(f"CUDA failed in {function.__name__}: {status.name}")
+    return values[0] if values else None
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: int
+    shared_bytes: int
+    multiprocessors: int
+    context: Any
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        call(driver.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def release_with(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
+        """Calls release(handle) when `owner` is collected. At exit, the driver cleans up by itself."""
+
+        def finish() -> None:
+            with suppress(Error), self.entered():
+                release(handle)
+
+        weakref.finalize(owner, finish).atexit = False
+
+
+@cache
+def current() -> Device:
+    if not gpu.is_present():
+        raise Error(
+            "no NVIDIA GPU was found\n"
+            "Use --target cpu, or name an architecture, as in cuda:sm_90, to build for another machine."
+        )
+    try:
+        call(driver.cuInit, 0)
+    except Error as error:
+        raise Error(f"the NVIDIA driver does not start: {error}\nCheck nvidia-smi, or use --target cpu.") from error
+    if (version := call(driver.cuDriverGetVersion)) < 12030:
+        raise Error(f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}\nUpdate it to 12.3 or later.")
+    device = call(driver.cuDeviceGet, 0)
+
+    def attribute(name: str) -> int:
+        return int(call(driver.cuDeviceGetAttribute, driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+
+    return Device(
+        name=call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        context=call(driver.cuDevicePrimaryCtxRetain, device),
+    )
+
+
+class Memory:
+    """On the device."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, int(call(driver.cuMemAlloc, max(nbytes, 1)))
+        current().release_with(self, driver.cuMemFree, self.address)
+
+
+class PinnedMemory:
+    """On the host, where the device can copy to and from it directly."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.address = nbytes, int(call(driver.cuMemAllocHost, max(nbytes, 1)))
+        self.bytes: Array = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(self.address), np.uint8)
+        current().release_with(self, driver.cuMemFreeHost, self.address)
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.handle = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        current().release_with(self, driver.cuStreamDestroy, self.handle)
+
+    def wait(self) -> None:
+        call(driver.cuStreamSynchronize, self.handle)
+
+
+class Graph:
+    """What `enqueue` puts on the stream, captured to be replayed with one call."""
+
+    def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
+        self._stream = stream
+        call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            enqueue()
+        finally:
+            captured = call(driver.cuStreamEndCapture, stream.handle)
+        self._handle = call(driver.cuGraphInstantiate, captured, 0)
+        call(driver.cuGraphDestroy, captured)
+        current().release_with(self, driver.cuGraphExecDestroy, self._handle)
+
+    def launch(self) -> None:
+        call(driver.cuGraphLaunch, self._handle, self._stream.handle)
+
+    def time(self, count: int) -> list[float]:
+        """Seconds on the device for each of `count` replays. One more before them hides the host's delay."""
+        events = [call(driver.cuEventCreate, 0) for _ in range(count + 1)]
+        for event in events:
+            self.launch()
+            call(driver.cuEventRecord, event, self._stream.handle)
+        self._stream.wait()
+        seconds = [call(driver.cuEventElapsedTime, start, end) / 1000 for start, end in itertools.pairwise(events)]
+        for event in events:
+            call(driver.cuEventDestroy, event)
+        return seconds

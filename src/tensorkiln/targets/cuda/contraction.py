@@ -1,0 +1,94 @@
+"""Matrix products and implicit-GEMM convolutions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Dim, Sizes
+from tensorkiln.ir.stage import Contraction
+from tensorkiln.ir.types import F32
+from tensorkiln.targets.base import part_axis
+from tensorkiln.targets.cuda.hardware import Hardware
+from tensorkiln.targets.cuda.source import Source
+from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
+
+#: How many of the best-ranked candidates are timed.
+_FINALISTS = 10
+#: A result with more elements than this fills the device without splitting k.
+_LARGEST_SPLIT = 2**20
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Blocks of m by n that step through k. With several `parts`, k is shared among as many blocks."""
+
+    m: int
+    n: int
+    k: int
+    parts: int
+    warps: int
+    stages: int
+
+    @classmethod
+    def candidates(cls, stage: Contraction, gpu: Hardware, sizes: Sizes) -> Iterator[Tiles]:
+        """The best by a rough model of the time; without a device, its first choice is the one that is used."""
+        problem = dims.resolve_shape([axis.extent for axis in (*stage.axes, stage.tap, stage.k)], sizes)
+        batch, m, n, taps, k = (max(size, 1) for size in problem)
+        is_single, itemsize = stage.a.dtype == F32, stage.a.dtype.itemsize
+        depths = [depth for depth in (128, 64, 32, 16) if depth * itemsize <= (128 if is_single else 256)]
+        # Of the depths that waste the least on padding, the two deepest.
+        least = min(-(-k // depth) * depth for depth in depths[:-1] + [16] * (k <= 16))
+        depths = [depth for depth in depths if -(-k // depth) * depth <= 1.2 * least][:2]
+        options = []
+        for rows, columns, depth, parts in itertools.product(
+            (16, 32, 64, 128), (16, 32, 64, 128, 256), depths, (1, 2, 3, 4, 6, 8, 9)
+        ):
+            steps = taps * -(-k // depth)
+            if rows > max(power_of_two(m), 16) or columns > max(power_of_two(n), 16):
+                continue  # Mostly padding.
+            if is_single and rows * columns > 64 * 128:
+                continue  # Without tensor cores, the operands take too many registers.
+            if parts > 1 and (not isinstance(stage.k.extent, int) or steps % parts or batch * m * n > _LARGEST_SPLIT):
+                continue
+            # A small block keeps to half the shared memory, so that the next kernel can start beside it.
+            room = gpu.shared_bytes // (1 if rows * columns > 128 * 64 else 2)
+            stages = min(steps // parts + 1, 3 if is_single else 6, room // ((rows + columns) * depth * itemsize))
+            if stages >= min(steps // parts + 1, 3 if gpu.capability >= 80 else 2):
+                options.append(cls(rows, columns, depth, parts, 8 if rows * columns > 128 * 64 else 4, stages))
+        options.sort(key=lambda tiles: tiles._cycles(stage, problem, gpu))
+        # The model is least sure about splitting, so both kinds are always timed.
+        whole = [tiles for tiles in options if tiles.parts == 1][: _FINALISTS // 2]
+        yield from list(dict.fromkeys([*options[: _FINALISTS // 2], *whole, *options]))[: _FINALISTS // (1 + is_single)]
+
+    def _cycles(self, stage: Contraction, problem: tuple[int, ...], gpu: Hardware) -> float:
+        batch, m, n, taps, k = problem
+        blocks = batch * -(-m // self.m) * -(-n // self.n) * self.parts
+        steps, itemsize = taps * -(-k // self.k) / self.parts, stage.a.dtype.itemsize
+        # Hopper's fast instruction needs 64 rows.
+        rate = 100 if stage.a.dtype == F32 else 3000 if self.m >= 64 and gpu.capability >= 90 else 900
+        step = max(self.m * self.n * self.k / rate, (self.m + self.n) * self.k * itemsize / 48) + 40
+        waves = -(-blocks // gpu.multiprocessors)
+        time = waves * (steps * step + self.m * self.n / 12 + 200) + steps * 100
+        if self.parts > 1:
+            time += 8 * self.parts * batch * m * n / (24 * gpu.multiprocessors) + 2000 * (not stage.reduces_rows)
+        return time
+
+    def _blocks(self, stage: Contraction) -> list[Dim]:
+        sizes = zip((*stage.axes[1:], stage.k), (self.m, self.n, self.k))
+        return [dims.ceildiv(axis.extent, size) for axis, size in sizes]
+
+    def tasks(self, stage: Contraction) -> Dim:
+        return stage.axes[0].extent * self.parts * dims.product(self._blocks(stage)[:2])
+
+    def source(self, stage: Contraction, gpu: Hardware) -> Source:
+        batch, m, n = stage.axes
+        hooks, blocks = Hooks(stage, {m: self.m, n: self.n, stage.k: self.k}), self._blocks(stage)
+        hooks.sizes(*(dims.maximum(count, 1) for count in blocks), stage.tap.extent * blocks[2] // self.parts)
+        hooks.operand("LOAD_A", [batch, m, stage.tap, stage.k], stage.a)
+        hooks.operand("LOAD_B", [batch, stage.tap, stage.k, n], stage.b)
+        hooks.stores([part_axis(self.parts), batch, m, n])
+        sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k, "PARTS": self.parts}
+        return hooks.source("contraction", self.warps, self.stages, **sizes, OVERLAP=gpu.overlaps)

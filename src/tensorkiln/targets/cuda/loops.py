@@ -1,0 +1,109 @@
+"""The tactic for maps, norms, reductions and sliding windows: a block of rows by columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.ir import dims, expr
+from tensorkiln.ir.dims import Axis, Dim, Sizes
+from tensorkiln.ir.expr import Expr, Substitution
+from tensorkiln.ir.stage import Loops, merged, stride
+from tensorkiln.ir.types import BOOL, identity_of
+from tensorkiln.targets.cuda.hardware import Hardware
+from tensorkiln.targets.cuda.source import Source
+from tensorkiln.targets.cuda.spelling import TritonSpeller, triton_type
+from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
+
+#: A window of at most this many points is written out, so that all its loads are in flight at once.
+_LONGEST_UNROLLED = 25
+#: The longest row that is held in registers whole.
+_LONGEST_ROW = 4096
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The outer axes are the rows and the inner ones the columns, which are taken `columns` at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+
+    @classmethod
+    def candidates(cls, stage: Loops, gpu: Hardware, sizes: Sizes) -> Iterator[Rows]:
+        count = dims.resolve(dims.product(axis.extent for axis in stage.outer), sizes)
+        if not stage.inner or stage.inner[0] not in stage.axes:
+            # Each thread takes several elements if that still leaves enough blocks.
+            fitting = [rows for rows in (1024, 512, 256, 128) if count >= 2 * gpu.multiprocessors * rows]
+            rows = fitting[0] if fitting else 256
+            yield from (cls(size, 1, warps) for size, warps in ((rows, 4), (rows, 2), (2 * rows, 4)))
+            return
+        length = dims.product(axis.extent for axis in stage.inner)
+        longest = dims.bounds(length)[1]
+        columns = power_of_two(longest if longest <= _LONGEST_ROW else min(max(dims.resolve(length, sizes), 64), 2048))
+        last = stage.outer[-1] if stage.outer else None
+        if last and any(node.op == "load" and last in node.free and stride(node.indices[0], last) == 1 and not node.free.isdisjoint(stage.inner) for node in stage.nodes):
+            # Neighbouring rows are neighbours in memory, as in the global pool of a channels-last image.
+            yield from (cls(rows, min(columns, 4096 // rows), 4) for rows in (16, 8, 64))
+            return
+        for elements in (1024, 2048) if count * columns < 2**20 else (2048, 4096, 1024):
+            rows = min(max(elements // columns, 1), power_of_two(count))
+            warps = min(max(rows * columns // 256, 1), 8)
+            yield from dict.fromkeys([cls(rows, columns, warps), cls(rows, columns, max(warps // 2, 1))])
+
+    def tasks(self, stage: Loops) -> Dim:
+        return dims.ceildiv(dims.product(axis.extent for axis in stage.outer), self.rows)
+
+    def source(self, stage: Loops, gpu: Hardware) -> Source:
+        (row, outer), (column, inner) = merged("row", stage.outer), merged("column", stage.inner)
+        change = Substitution(outer | inner, reductions={stage.inner: (column,)})
+        hooks = Hooks(stage, {row: self.rows, column: self.columns})
+        root = hooks.add("BODY", [row, column])
+        body = _Body(self, root, column)
+        stores = stage.substituted(change).stores
+        spread = [store for store in stores if column in dims.free(store.offset)]
+        values = [store.value for store in stores]
+        for node in expr.walk(values):
+            if node.op == "reduce":
+                root.known[node] = body.reduce(node)
+        root.hoist(values, [column])
+        for scope in body.across() if spread else ():
+            scope.hoist(values, [])
+            for store in spread:
+                scope.store(store, [row, column])
+        for store in stores:
+            if store not in spread:
+                root.store(store, [row])
+        return hooks.source("loops", self.warps, 1, ROWS=self.rows, COLUMNS=self.columns, OVERLAP=gpu.overlaps)
+
+
+class _Body:
+    def __init__(self, tactic: Rows, root: TritonSpeller, column: Axis) -> None:
+        self.tactic, self.root, self.column = tactic, root, column
+
+    def across(self) -> Iterator[TritonSpeller]:
+        """Scopes that cover the columns. If one block holds them all, what it loads serves every pass."""
+        root, column, width = self.root, self.column, self.tactic.columns
+        if dims.at_most(column.extent, width):
+            yield root
+        elif width == 1 and isinstance(column.extent, int) and column.extent <= _LONGEST_UNROLLED:
+            yield from (root.at({column: str(position)}) for position in range(column.extent))
+        else:
+            with root.hook.loop(0, root.position(column.extent), width) as first:
+                yield root.at({column: root.hook.let(f"{first} + {root.points[column]}") if width > 1 else first})
+
+    def reduce(self, node: Expr) -> str:
+        root, kind, dtype = self.root, node.data[0], node.dtype
+        fn, terms = expr.reduction_step(kind, node.args)
+        root.hoist(terms, [self.column])
+        shape = (self.tactic.rows, self.tactic.columns)
+        total = root.hook.let(f"tl.broadcast_to({root(expr.const(identity_of(kind, dtype), dtype))}, {shape})")
+        for scope in self.across():
+            updated = scope.apply(fn, dtype, *map(scope, terms), total)
+            inside = scope.in_range([self.column])
+            root.hook.write(f"{total} = " + (f"tl.where({inside[0]}, {updated}, {total})" if inside else updated))
+        if self.tactic.columns == 1:
+            return total
+        wide = f"{total}.to(tl.int32)" if dtype == BOOL else total
+        folded = f"tl.sum({wide}, 1)" if kind in ("sum", "dot") else f"tl.reduce({wide}, 1, combine_{kind})"
+        return root.hook.let(f"{folded}[:, None].to({triton_type(dtype)})")

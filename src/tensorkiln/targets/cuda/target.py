@@ -1,0 +1,97 @@
+"""The CUDA target: candidates for each kind of stage, compiled in parallel."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import joblib
+
+from tensorkiln.errors import Error
+from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
+from tensorkiln.ir.types import F16, F32
+from tensorkiln.runtime import device
+from tensorkiln.runtime.plan import Code
+from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, is_static, source_digest, tabulate
+from tensorkiln.targets.cuda.attention import Flash
+from tensorkiln.targets.cuda.contraction import Tiles
+from tensorkiln.targets.cuda.hardware import KNOWN, Hardware
+from tensorkiln.targets.cuda.loops import Rows
+from tensorkiln.targets.cuda.source import Source, compile_source
+
+
+@dataclass(frozen=True)
+class Cuda:
+    gpu: Hardware
+    device: str | None
+
+    channel_alignment = 4
+    # Kernels index with 32 bits, and a block may reach a little past the end.
+    largest_buffer = 2**31 - 2**20
+
+    @classmethod
+    def named(cls, name: str | None) -> Cuda:
+        """This machine's GPU, or the named architecture, which is tuned only if that is what the machine has."""
+        try:
+            present = device.current()
+            if name in (None, f"sm_{present.capability}"):
+                if present.capability < min(KNOWN):
+                    raise Error(f"{present.name} is sm_{present.capability}, and sm_{min(KNOWN)} or later is needed")
+                return cls(Hardware(present.capability, present.shared_bytes, present.multiprocessors), present.name)
+        except Error:
+            if name is None:
+                raise
+        for capability, (kibibytes, multiprocessors) in KNOWN.items():
+            if name == f"sm_{capability}":
+                return cls(Hardware(capability, 1024 * kibibytes, multiprocessors), None)
+        raise Error(f"unknown target 'cuda:{name}'\nChoose from {', '.join(f'cuda:sm_{n}' for n in KNOWN)}.")
+
+    @property
+    def name(self) -> str:
+        return f"cuda:sm_{self.gpu.capability}"
+
+    @property
+    def toolchain(self) -> str:
+        return digest(self.gpu, importlib.metadata.version("triton"), source_digest())
+
+    def candidates(self, stage: Stage, sizes: Sizes) -> list[Candidate]:
+        if isinstance(stage, Attention):
+            return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
+        if isinstance(stage, Loops):
+            return [(Launch(stage, tactic),) for tactic in dict.fromkeys(Rows.candidates(stage, self.gpu, sizes))]
+        assert isinstance(stage, Contraction)
+        before: Candidate = ()
+        if is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
+            packing, packed = tabulate(stage, stage.b, axes)
+            before, stage = self.candidates(packing, sizes)[0], replace(stage, b=packed)
+        has_tiles = stage.a.dtype in (F16, F32)
+        return [
+            before + self._product(stage, tiles, sizes)
+            for tiles in (Tiles.candidates(stage, self.gpu, sizes) if has_tiles else [None])
+        ]
+
+    def _product(self, stage: Contraction, tiles: Tiles | None, sizes: Sizes) -> Candidate:
+        after: Candidate = ()
+        if stage.reduces_rows or (tiles and tiles.parts > 1):
+            # The epilogue may be nonlinear, so it runs once, where the partial sums meet.
+            stage, epilogue = defer_epilogue(stage, tiles.parts if tiles else 1)
+            after = self.candidates(epilogue, sizes)[0]
+        return ((Launch(stage, tiles),) if tiles else self.candidates(stage.as_loops(), sizes)[0]) + after
+
+    def source(self, launch: Launch) -> Source:
+        tactic: Any = launch.tactic
+        source: Source = tactic.source(launch.stage, self.gpu)
+        return source
+
+    def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
+        # Starting a worker costs about as much as two kernels.
+        workers = joblib.Parallel(max(min(joblib.cpu_count(), len(launches) // 2), 1), return_as="generator")
+        jobs = [joblib.delayed(compile_source)(self.source(launch), self.gpu.capability) for launch in launches]
+        for code in workers(jobs):
+            yield code if code.shared_bytes <= self.gpu.shared_bytes else None
+
+    def driver(self) -> None:
+        return None

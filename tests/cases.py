@@ -1,0 +1,185 @@
+"""Small models that between them reach every kind of kernel. Each runs on every target."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from support import model, random_feeds
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+@dataclass
+class Case:
+    proto: object
+    sizes: list = field(default_factory=lambda: [{}])
+
+    def feeds(self):
+        return [random_feeds(self.proto, seed, **sizes) for seed, sizes in enumerate(self.sizes)]
+
+
+def conv(channels, outputs, kernel, attributes="", size="11,9", group=1):
+    text = f"""(float[2,{channels},{size}] x) => (y) {{
+        positive = Abs(x)
+        c = Conv<group={group}{"," * bool(attributes)}{attributes}>(positive, w, b)
+        y = Relu(c)
+    }}"""
+    return Case(model(text, w=(outputs, channels // group, *kernel), b=(outputs,)))
+
+
+def attention(masking, inputs="", width=40, after="p = Identity(soft)", **weights):
+    text = f"""(float[B,S,{width}] x {inputs}) => (y) {{
+        q0 = MatMul(x, wq) q1 = Add(q0, bq) q2 = Reshape(q1, heads) q = Transpose<perm=[0,2,1,3]>(q2)
+        k0 = MatMul(x, wk) k1 = Add(k0, bk) k2 = Reshape(k1, heads) k = Transpose<perm=[0,2,3,1]>(k2)
+        v0 = MatMul(x, wv) v1 = Add(v0, bv) v2 = Reshape(v1, heads) v = Transpose<perm=[0,2,1,3]>(v2)
+        qk = MatMul(q, k) scaled = Div(qk, root)
+        {masking}
+        soft = Softmax<axis=-1>(scores) {after}
+        o = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(o) y = Reshape(t, joined)
+    }}"""
+    weights |= {f"w{name}": (width, width) for name in "qkv"} | {f"b{name}": (width,) for name in "qkv"}
+    proto = model(text, heads=[0, 0, 2, width // 2], joined=[0, 0, width], root=4.0, **weights)
+    return Case(proto, [{"B": 2, "S": 19}, {"B": 1, "S": 1}, {"B": 1, "S": 133}])
+
+
+LAYER_NORM = """mean = ReduceMean<axes=[-1]>(h) d = Sub(h, mean) sq = Pow(d, two) var = ReduceMean<axes=[-1]>(sq)
+    shifted = Add(var, epsilon) deviation = Sqrt(shifted) n = Div(d, deviation) g = Mul(n, gamma) y = Add(g, beta)"""
+ROWS = [{"N": 5}, {"N": 1}, {"N": 70}, {"N": 0}]
+
+CASES = {
+    "conv3x3": conv(16, 40, (3, 3), "pads=[1,1,1,1]"),
+    "conv_strided_dilated": conv(9, 17, (3, 2), "pads=[2,0,1,1],strides=[2,1],dilations=[1,2]"),
+    "conv_pointwise": conv(24, 96, (1, 1)),
+    "conv_stem": conv(3, 32, (7, 7), "pads=[3,3,3,3],strides=[2,2]", size="20,18"),
+    "conv_same_lower": conv(8, 8, (2, 2), 'auto_pad="SAME_LOWER",strides=[2,2]'),
+    "conv_grouped": conv(16, 24, (3, 3), "pads=[1,1,1,1]", size="5,4", group=2),
+    "conv_1d_deep": conv(800, 20, (3,), "pads=[1,1]", size="7"),
+    "conv_3d": conv(8, 4, (2, 3, 2), "pads=[1,1,0,0,1,1]", size="3,4,3"),
+    "depthwise": conv(40, 40, (3, 3), "pads=[1,1,1,1],strides=[2,2]", group=40),
+    "depthwise_7x7_multiplier": conv(8, 16, (7, 7), "pads=[3,3,3,3]", size="6,5", group=8),
+    "residual_block": Case(
+        model(
+            """(float[N,16,H,W] x) => (y) {
+                a = Conv<pads=[1,1,1,1]>(x, w1) n = BatchNormalization(a, scale, bias, mean, var) r = Relu(n)
+                b = Conv(r, w2) s = Add(b, x) m = MaxPool<kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1]>(s)
+                g = GlobalAveragePool(m) f = Flatten(g) y = Gemm<transB=1>(f, w3, b3)
+            }""",
+            **{"w1": (24, 16, 3, 3), "w2": (16, 24, 1, 1), "w3": (10, 16), "b3": (10,)},
+            **{"scale": (24,), "bias": (24,), "mean": (24,), "var": np.linspace(0.5, 2, 24, dtype=np.float32)},
+        ),
+        [{"N": 2, "H": 7, "W": 6}, {"N": 1, "H": 1, "W": 13}],
+    ),
+    "squeeze_excite_and_concat": Case(
+        model(
+            """(float[1,16,6,5] x) => (y) {
+                a = Conv(x, w1) b = Conv<pads=[1,1,1,1]>(x, w2) c = Concat<axis=1>(a, x, b, a)
+                g = GlobalAveragePool(c) e = Conv(g, w3) s = Sigmoid(e) m = Mul(c, s)
+                y = AveragePool<kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1],ceil_mode=1>(m)
+            }""",
+            w1=(8, 16, 1, 1),
+            w2=(20, 16, 3, 3),
+            w3=(52, 52, 1, 1),
+        )
+    ),
+    "matmul_gelu": Case(
+        model(
+            """(float[N,37] x) => (y) {
+                m = MatMul(x, w) h = Add(m, b) d = Div(h, root) e = Erf(d) a = Add(e, one) t = Mul(h, a)
+                y = Mul(t, half)
+            }""",
+            **{"w": (37, 70), "b": (70,), "root": 2**0.5, "one": 1.0, "half": 0.5},
+        ),
+        ROWS,
+    ),
+    "matmul_residual_norm": Case(
+        model(
+            f"(float[N,1024] x, float[N,48] r) => (y, h) {{ m = MatMul(x, w) h = Add(m, r) {LAYER_NORM} }}",
+            opset=13,
+            **{"w": (1024, 48), "gamma": (48,), "beta": (48,), "two": 2.0, "epsilon": 1e-5},
+        ),
+        ROWS,
+    ),
+    "matmul_of_activations": Case(
+        model("(float[3,1,M,K] a, float[2,N,K] b) => (y) { t = Transpose<perm=[0,2,1]>(b) y = MatMul(a, t) }"),
+        [{"M": 5, "K": 7, "N": 19}, {"M": 17, "K": 800, "N": 1}, {"M": 2, "K": 0, "N": 3}],
+    ),
+    "matmul_of_vectors": Case(model("(float[9] a, float[9] b) => (y, z) { y = MatMul(a, b) z = MatMul(a, w) }", w=(9, 4))),
+    "matmul_int64": Case(model("(int64[5,7] a, int64[7,18] b) => (y) { y = MatMul(a, b) }")),
+    "matmul_float64": Case(model("(double[5,70] a, double[70,18] b) => (y) { m = MatMul(a, b) y = Softmax(m) }")),
+    "attention": attention("scores = Identity(scaled)", width=128),
+    "attention_lowest_mask": attention(
+        "m = Unsqueeze(mask, axes) bias = Where(m, zero, lowest) scores = Add(scaled, bias)",
+        ", bool[B,S] mask",
+        **{"axes": [1, 2], "zero": 0.0, "lowest": LOWEST},
+    ),
+    "attention_infinite_mask": attention(
+        "m = Unsqueeze(mask, axes) scores = Where(m, scaled, minus_infinity)",
+        ", bool[B,S,S] mask",
+        after="nan = IsNaN(soft) p = Where(nan, zero, soft)",
+        **{"axes": [1], "zero": 0.0, "minus_infinity": -np.inf},
+    ),
+    "embedding": Case(
+        model(
+            """(int64[B,S] ids) => (y) {
+                back = Neg(ids) e = Gather(table, back) length = Shape<start=1>(ids)
+                p = Slice(positions, zero, length, zero) h = Add(e, p) y = LayerNormalization(h, gamma)
+            }""",
+            **{"table": (5, 24), "positions": (12, 24), "gamma": (24,), "zero": [0]},
+        ),
+        [{"B": 2, "S": 12}, {"B": 1, "S": 3}],
+    ),
+    "softmax_long_rows": Case(
+        model("(float[3,N] x) => (y, z) { y = Softmax(x) z = LogSoftmax<axis=0>(x) }"), [{"N": 5000}, {"N": 3}]
+    ),
+    "reductions": Case(
+        model(
+            """(float[4,N,19] x) => (a, b, c, d, e) {
+                a = ReduceSum(x, middle) b = ReduceMax<keepdims=0>(x, ends) c = ReduceL2(x)
+                d = ArgMax<axis=2>(x) e = ReduceProd(x, first)
+            }""",
+            **{"middle": [1], "ends": [0, 2], "first": [0]},
+        ),
+        [{"N": 33}, {"N": 1}],
+    ),
+    "views": Case(
+        model(
+            """(float[N,6,10] x) => (y, z, u) {
+                t = Transpose<perm=[2,0,1]>(x) r = Reshape(t, shape) s = Slice(r, start, end, axis, step)
+                y = Pad(s, pads, seven) tiled = Tile(x, repeats) z = Pad<mode="reflect">(tiled, border)
+                a, b = Split<axis=2,num_outputs=2>(x) u = Mul(a, b)
+            }""",
+            **{"shape": [-1, 15], "start": [-2], "end": [-100], "axis": [1], "step": [-3], "seven": 7.0},
+            **{"pads": [1, 2, 0, -1], "repeats": [1, 2, 1], "border": [0, 1, 3, 0, 2, 0]},
+        ),
+        [{"N": 3}, {"N": 1}],
+    ),
+    "dynamic_broadcast": Case(
+        model("(float[A,B] x, float[C,D] z) => (y) { y = Sub(x, z) }"),
+        [{"A": 3, "B": 1, "C": 1, "D": 20}, {"A": 2, "B": 17, "C": 2, "D": 17}, {"A": 1, "B": 1, "C": 0, "D": 2}],
+    ),
+    "float_functions": Case(
+        model(
+            """(float[50] x) => (a, b, c, d, e, f, g, h, i, j) {
+                p = Abs(x) a = Tanh(x) b = Erf(x) c = Log(p) d = Pow(p, x) e = Sin(x) f = Round(x) g = Sqrt(x)
+                h = Max(g, x) i = ReduceMax(x) j = Mod<fmod=1>(x, b)
+            }"""
+        )
+    ),
+    "integers_and_bools": Case(
+        model(
+            """(int64[21] n, bool[21] flag, uint8[21] small, float[21] x) => (q, r, t, c, k, half, any) {
+                big = Mul(n, large) minus = Sub(big, large) q = Div(minus, three) r = Mod(minus, three)
+                more = Greater(n, one) t = Xor(more, flag) c = Add(small, small) k = Cast<to=6>(x)
+                half = Cast<to=10>(x) any = ReduceMax(flag)
+            }""",
+            opset=20,
+            **{"large": 2**53 + 1, "three": 3, "one": 1},
+        )
+    ),
+    "outputs_that_need_no_work": Case(
+        model(
+            "(float[N] x) => (float[N] x, a, b, float[3] w, size) { a = Relu(x) b = Identity(a) size = Shape(x) }",
+            w=(3,),
+        ),
+        [{"N": 4}],
+    ),
+}

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from tensorkiln.runtime import gpu
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("device") and not gpu.is_present():
+        pytest.skip("needs an NVIDIA GPU")

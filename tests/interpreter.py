@@ -1,0 +1,124 @@
+"""Runs CUDA programs without a GPU: the real kernels and hooks, in Triton's interpreter, on NumPy memory.
+
+The interpreter patches Triton for good, so it lives in a process of its own.
+"""
+
+import functools
+import multiprocessing
+import os
+import secrets
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.ir import dims
+from tensorkiln.runtime.executor import Context, Executor, Shapes
+from tensorkiln.runtime.plan import Code
+from tensorkiln.targets.cuda.hardware import Hardware
+from tensorkiln.targets.cuda.target import Cuda
+
+
+class InterpretedCuda(Cuda):
+    """An sm_80 (so no inline assembly) that offers one candidate, and whose "code" only names its source."""
+
+    def __init__(self, pick=0):
+        super().__init__(Hardware(80, 163 * 1024, 108), None)
+        vars(self).update(pick=pick, sources={})
+
+    @property
+    def toolchain(self):
+        return secrets.token_hex()
+
+    def candidates(self, stage, sizes):
+        field = super().candidates(stage, sizes)
+        return [field[self.pick % len(field)]]
+
+    def compile(self, launches):
+        for launch in launches:
+            self.sources[launch.digest] = self.source(launch)
+            yield Code(launch.digest, b"")
+
+
+class Interpreted(Executor, Context):
+    time = profile = None
+
+    def __init__(self, program, target):
+        self.program, self.sources, plan = program, target.sources, program.plan
+        weights = {n: program.weights[plan.blocks[n].number][1] for n in plan.numbers("weight")}
+        self.fixed = self._launch(plan.setup, weights | self._blocks(plan.numbers("derived", "staging"), {}), {})
+
+    def _blocks(self, numbers, sizes):
+        """Filled with NaN, so that reading what was never written shows."""
+        return {n: np.full(dims.resolve(self.program.plan.blocks[n].nbytes, sizes), 255, np.uint8) for n in numbers}
+
+    def _launch(self, steps, memory, sizes):
+        launches = [
+            (
+                self.sources[self.program.code[step.code].name],
+                max(dims.resolve(step.tasks, sizes), 0),
+                step.reads + step.writes,
+                [sizes[name] for name in step.symbols],
+            )
+            for step in steps
+        ]
+        return _worker().submit(_interpret, launches, memory).result()
+
+    def context(self):
+        return self
+
+    def run(self, inputs):
+        plan = self.program.plan
+        sizes = plan.signature.bind([array.shape for array in inputs])
+        shapes = Shapes.of(plan, sizes)
+        memory = self.fixed | self._blocks(plan.numbers("scratch", "result"), sizes)
+        memory = self._launch(plan.steps, memory | {n: inputs[plan.blocks[n].number] for n in plan.numbers("input")}, sizes)
+        results = (memory[n] for n in plan.numbers("result"))
+        return shapes, [raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, shapes.results)]
+
+
+@functools.cache
+def _worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+
+
+def _prepare():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.runtime import interpreter
+
+    def elementwise(function, *args):
+        data = function(*(arg.handle.data for arg in args))
+        like = max(args, key=lambda arg: arg.handle.data.size)
+        return tl.tensor(interpreter.TensorHandle(data, like.dtype), like.type)
+
+    # The interpreter has no libdevice.
+    for name in ("tanh", "rint", "pow", "fmod"):
+        setattr(libdevice, name, functools.partial(elementwise, getattr(np, name)))
+
+    # Its scalars are arrays of one element, which NumPy 2.4 refuses to use as loop bounds.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+def _interpret(launches, memory):
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    def argument(value, name):
+        kind = tl.str_to_ty(name, None)
+        return tl.tensor(TensorHandle(np.array([value], np.uint64 if kind.is_ptr() else np.int32), kind), kind)
+
+    for source, tasks, blocks, sizes in launches:
+        values = [memory[block].ctypes.data for block in blocks] + sizes
+        with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
+            kernel, constants = source.load(Path(folder))
+            kernel[(tasks,)](tuple(map(argument, values, source.argument_types)), **constants)
+    return memory
