@@ -35,9 +35,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None
         drawn.add_column(heading, overflow="fold")
     for row in rows:
         drawn.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    console = Console()
+    if (console := Console()).is_terminal:
+        console.print(drawn)
+        return
     # In a file or a pipe, each row stays on one line.
-    (console if console.is_terminal else Console(width=100_000)).print(drawn)
+    for line in Console(width=100_000).render_lines(drawn, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def shapes_text(shapes: Iterable[tuple[str, Sequence[dims.Dim]]]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.dims import Dim
-from tensorkiln.ir.graph import Graph, Origin, Value
+from tensorkiln.ir.graph import Graph, Origin, Value, unmoved
 from tensorkiln.ir.primitives import Map, Op
 from tensorkiln.ir.signature import NO_BAD_INDEX
 from tensorkiln.ir.types import DType
@@ -93,8 +93,9 @@ def _adopt_orphans(before: Graph, after: Graph, new: dict[Value, Value]) -> None
         orphans = set() if old.static else old.origins - placed
         for x in old.inputs:
             orphans |= pending.pop(x, set())
-        if new[old] in live and new[old].inputs:
-            new[old].origins |= orphans
+        heir = unmoved(new[old])
+        if heir in live and heir.inputs:
+            heir.origins |= orphans
         else:
             pending[old] = orphans
 

@@ -9,7 +9,7 @@ from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Dim, Shape
 from tensorkiln.ir.expr import Buffer, Expr, Lookup
-from tensorkiln.ir.graph import Origin, Value
+from tensorkiln.ir.graph import Value
 
 Guards = tuple[Dim, ...]
 
@@ -24,7 +24,7 @@ class Elements:
     def __init__(self, stored: Container[Value]) -> None:
         self.stored = stored
         self.buffers: dict[Value, Buffer] = {}
-        self.origins: set[Origin] = set()
+        self.computed: set[Value] = set()
         self.known: dict[tuple[Value, Shape, Guards], Expr] = {}
 
     def buffer(self, value: Value) -> Buffer:
@@ -41,7 +41,7 @@ class Elements:
         return self.known[key]
 
     def compute(self, value: Value, index: Shape, guards: Guards = ()) -> Expr:
-        self.origins |= value.origins
+        self.computed.add(value)
         op, inputs = value.op, value.inputs
         match op:
             case p.Fill(number):

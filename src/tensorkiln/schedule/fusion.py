@@ -61,6 +61,13 @@ class Group:
         reduced = rows if isinstance(op, p.Reduce) else ()
         return cls(anchor, axes, rows, {anchor: tuple(0 if axis in reduced else axis.dim for axis in axes)})
 
+    def reduces_like(self, value: Value) -> bool:
+        """Whether `value` is an independent reduction that can share the anchor's loops."""
+        ours, theirs = self.anchor, value
+        if not isinstance(ours.op, p.Reduce) or not isinstance(theirs.op, p.Reduce) or len(self.members) > 16:
+            return False
+        return (ours.op.axes, ours.inputs[0].shape, ours.static) == (theirs.op.axes, theirs.inputs[0].shape, theirs.static)
+
     def index_of(self, value: Value) -> Shape | None:
         """The index that `value` would have as a member, if it can be one."""
         indices = {self.members[x] for x in value.inputs if x in self.members}
@@ -119,7 +126,10 @@ class Fusion:
                 if ready and (index := group.index_of(value)) is not None:
                     group.members[value], self.group_of[value] = index, group
                     continue
-            if isinstance(value.op, _ANCHORS):
+            if self.groups and latest < len(self.groups) - 1 and (last := self.groups[-1]).reduces_like(value):
+                last.members[value], self.group_of[value] = last.members[last.anchor], last
+                self.latest[value] = len(self.groups) - 1
+            elif isinstance(value.op, _ANCHORS):
                 self.latest[value] = len(self.groups)
                 self.groups.append(self.group_of.setdefault(value, Group.around(value)))
 

@@ -61,10 +61,15 @@ def _places(part: Value, whole: Value, index: Shape) -> list[Dim]:
     return offsets
 
 
+def _only_moves(value: Value) -> bool:
+    return isinstance(value.op, p.View) or value.fn == "cast"
+
+
 class _Scheduler:
     def __init__(self, fusion: Fusion) -> None:
         self.fusion, self.stored = fusion, set(fusion.stored)
         self.kernels: list[Kernel] = []
+        self.computing = {o for v in fusion.order if not v.static and not _only_moves(v) for o in v.origins}
         # A loose value that is stored runs as soon as the last group that it needs has.
         after: dict[int, list[tuple[Value, Value]]] = {position: [] for position in range(-1, len(fusion.groups))}
         for value in fusion.order:
@@ -81,7 +86,9 @@ class _Scheduler:
                 self._add_copy(value, destination)
 
     def _add(self, stage: Stage, elements: Elements) -> None:
-        self.kernels.append(Kernel(stage, tuple(elements.buffers), tuple(sorted(elements.origins))))
+        # A node is listed where it computes, and not wherever its result is viewed or widened.
+        origins = (v.origins - self.computing if _only_moves(v) else v.origins for v in elements.computed)
+        self.kernels.append(Kernel(stage, tuple(elements.buffers), tuple(sorted(set().union(*origins)))))
 
     def _add_copy(self, value: Value, destination: Value) -> None:
         elements, axes = Elements(self.stored), axes_for(value.shape)
@@ -91,7 +98,7 @@ class _Scheduler:
         else:
             element, offsets = elements.read(value, index), _places(value, destination, index)
         stores = tuple(Store(elements.buffer(destination), offset, element) for offset in offsets)
-        elements.origins |= destination.origins
+        elements.computed.add(destination)
         self._add(_coalesced(Loops(axes, stores)), elements)
         self.stored.add(destination)
 
@@ -118,7 +125,7 @@ class _Scheduler:
     def _stores(self, group: Group, elements: Elements, anchor: Expr | None) -> tuple[Store, ...]:
         stores = []
         for value, index in group.members.items():
-            elements.origins |= value.origins
+            elements.computed.add(value)
             if value is group.anchor and anchor is not None:
                 element = anchor
             elif isinstance(value.op, p.Reduce):
@@ -133,7 +140,7 @@ class _Scheduler:
             if value in self.stored:
                 stores.append(Store(elements.buffer(value), dims.flatten(index, value.shape), element))
             for whole in filter(is_assembled, self.fusion.graph.users[value]):
-                elements.origins |= whole.origins
+                elements.computed.add(whole)
                 stores += [Store(elements.buffer(whole), at, element) for at in _places(value, whole, index)]
         return tuple(stores)
 
