@@ -9,6 +9,7 @@ median over ours: above 1, we are faster.
 
 import argparse
 import importlib.util
+import itertools
 import os
 import statistics
 import sys
@@ -68,7 +69,11 @@ def openvino(name, path, feeds, args):
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({key: list(array.shape) for key, array in feeds.items()})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": thread_count()}
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": thread_count(),
+    }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return on_the_host(lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0])
 
@@ -95,7 +100,7 @@ def torch_compile(name, path, feeds, args):
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1000 for start, end in zip(events, events[1:])]
+        return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)]
 
     timer(1)
     return output.float().cpu().numpy(), timer
@@ -108,7 +113,10 @@ def compare(name, peers, args):
     feeds = models.sample_inputs(name, args.batch, args.length)
     (truth,) = truths(import_model(read_model(path), {}), feeds).values()
     engines = {maker.__name__: maker(name, str(path), feeds, args) for maker in (ours, *peers)}
-    verdicts = {key: judge(key, output, truth, 0.02 if args.target == "cuda" else None) for key, (output, _) in engines.items()}
+    verdicts = {
+        key: judge(key, output, truth, 0.02 if args.target == "cuda" else None)
+        for key, (output, _) in engines.items()
+    }
     if not verdicts["ours"].passed:
         sys.exit(f"{name}: our output is wrong: {verdicts['ours']}")
     seconds = {key: [] for key in engines}
@@ -127,14 +135,18 @@ def compare(name, peers, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=models.NAMES, metavar="NAME", help=", ".join(models.NAMES))
+    parser.add_argument(
+        "names", nargs="*", default=models.NAMES, metavar="NAME", help=", ".join(models.NAMES)
+    )
     parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seeded", action="store_true", help="seeded weights, which need no download")
     parser.add_argument("--folder", type=Path, help="where the models are kept")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--mode", default="default", help="for torch.compile, such as max-autotune-no-cudagraphs")
+    parser.add_argument(
+        "--mode", default="default", help="for torch.compile, such as max-autotune-no-cudagraphs"
+    )
     args = parser.parse_args()
     args.folder = args.folder or models.FOLDER / ("seeded" if args.seeded else "")
     args.folder.mkdir(parents=True, exist_ok=True)

@@ -54,7 +54,9 @@ def torch_model(name, seeded):
         from transformers import ViTConfig
         from transformers import ViTForImageClassification as ViT
 
-        inner = ViT(ViTConfig(num_labels=1000)) if seeded else ViT.from_pretrained("google/vit-base-patch16-224")
+        inner = (
+            ViT(ViTConfig(num_labels=1000)) if seeded else ViT.from_pretrained("google/vit-base-patch16-224")
+        )
         model = FirstOutput(inner, ["pixel_values"])
     else:
         from transformers import BertConfig, BertModel
@@ -63,7 +65,11 @@ def torch_model(name, seeded):
         if seeded:
             inner = BertModel(BertConfig(**(small if name == "minilm" else {})), add_pooling_layer=False)
         else:
-            repo = "sentence-transformers/all-MiniLM-L6-v2" if name == "minilm" else "google-bert/bert-base-uncased"
+            repo = (
+                "sentence-transformers/all-MiniLM-L6-v2"
+                if name == "minilm"
+                else "google-bert/bert-base-uncased"
+            )
             inner = BertModel.from_pretrained(repo, add_pooling_layer=False)
         model = FirstOutput(inner, list(sample_inputs(name)))
     if seeded:

@@ -63,8 +63,14 @@ CASES = {
                 b = Conv(r, w2) s = Add(b, x) m = MaxPool<kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1]>(s)
                 g = GlobalAveragePool(m) f = Flatten(g) y = Gemm<transB=1>(f, w3, b3)
             }""",
-            **{"w1": (24, 16, 3, 3), "w2": (16, 24, 1, 1), "w3": (10, 16), "b3": (10,)},
-            **{"scale": (24,), "bias": (24,), "mean": (24,), "var": np.linspace(0.5, 2, 24, dtype=np.float32)},
+            w1=(24, 16, 3, 3),
+            w2=(16, 24, 1, 1),
+            w3=(10, 16),
+            b3=(10,),
+            scale=(24,),
+            bias=(24,),
+            mean=(24,),
+            var=np.linspace(0.5, 2, 24, dtype=np.float32),
         ),
         [{"N": 2, "H": 7, "W": 6}, {"N": 1, "H": 1, "W": 13}],
     ),
@@ -86,7 +92,11 @@ CASES = {
                 m = MatMul(x, w) h = Add(m, b) d = Div(h, root) e = Erf(d) a = Add(e, one) t = Mul(h, a)
                 y = Mul(t, half)
             }""",
-            **{"w": (37, 70), "b": (70,), "root": 2**0.5, "one": 1.0, "half": 0.5},
+            w=(37, 70),
+            b=(70,),
+            root=2**0.5,
+            one=1.0,
+            half=0.5,
         ),
         ROWS,
     ),
@@ -94,28 +104,58 @@ CASES = {
         model(
             f"(float[N,1024] x, float[N,48] r) => (y, h) {{ m = MatMul(x, w) h = Add(m, r) {LAYER_NORM} }}",
             opset=13,
-            **{"w": (1024, 48), "gamma": (48,), "beta": (48,), "two": 2.0, "epsilon": 1e-5},
+            w=(1024, 48),
+            gamma=(48,),
+            beta=(48,),
+            two=2.0,
+            epsilon=1e-5,
         ),
         ROWS,
     ),
     "matmul_of_activations": Case(
-        model("(float[3,1,M,K] a, float[2,N,K] b) => (y) { t = Transpose<perm=[0,2,1]>(b) y = MatMul(a, t) }"),
-        [{"M": 5, "K": 7, "N": 19}, {"M": 17, "K": 800, "N": 1}, {"M": 2, "K": 0, "N": 3}],
+        model(
+            "(float[3,1,M,K] a, float[2,N,K] b) => (y) { t = Transpose<perm=[0,2,1]>(b) y = MatMul(a, t) }"
+        ),
+        [{"M": 5, "K": 7, "N": 19}, {"M": 17, "K": 800, "N": 1}],
     ),
-    "matmul_of_vectors": Case(model("(float[9] a, float[9] b) => (y, z) { y = MatMul(a, b) z = MatMul(a, w) }", w=(9, 4))),
+    "matmul_over_nothing": Case(
+        model("(float[2,K] a, float[K,3] b) => (y) { y = MatMul(a, b) }"), [{"K": 0}]
+    ),
+    "patch_embedding": Case(
+        model(
+            """(float[N,3,8,12] x) => (y) {
+                c = Conv<strides=[4,4]>(x, w) r = Reshape(c, tokens) t = Transpose<perm=[0,2,1]>(r)
+                p = Add(t, positions) y = LayerNormalization(p, gamma)
+            }""",
+            w=(32, 3, 4, 4),
+            tokens=[0, 32, -1],
+            positions=(1, 6, 32),
+            gamma=(32,),
+        ),
+        [{"N": 2}],
+    ),
+    "matmul_of_vectors": Case(
+        model("(float[9] a, float[9] b) => (y, z) { y = MatMul(a, b) z = MatMul(a, w) }", w=(9, 4))
+    ),
     "matmul_int64": Case(model("(int64[5,7] a, int64[7,18] b) => (y) { y = MatMul(a, b) }")),
-    "matmul_float64": Case(model("(double[5,70] a, double[70,18] b) => (y) { m = MatMul(a, b) y = Softmax(m) }")),
+    "matmul_float64": Case(
+        model("(double[5,70] a, double[70,18] b) => (y) { m = MatMul(a, b) y = Softmax(m) }")
+    ),
     "attention": attention("scores = Identity(scaled)", width=128),
     "attention_lowest_mask": attention(
         "m = Unsqueeze(mask, axes) bias = Where(m, zero, lowest) scores = Add(scaled, bias)",
         ", bool[B,S] mask",
-        **{"axes": [1, 2], "zero": 0.0, "lowest": LOWEST},
+        axes=[1, 2],
+        zero=0.0,
+        lowest=LOWEST,
     ),
     "attention_infinite_mask": attention(
         "m = Unsqueeze(mask, axes) scores = Where(m, scaled, minus_infinity)",
         ", bool[B,S,S] mask",
         after="nan = IsNaN(soft) p = Where(nan, zero, soft)",
-        **{"axes": [1], "zero": 0.0, "minus_infinity": -np.inf},
+        axes=[1],
+        zero=0.0,
+        minus_infinity=-np.inf,
     ),
     "embedding": Case(
         model(
@@ -123,12 +163,16 @@ CASES = {
                 back = Neg(ids) e = Gather(table, back) length = Shape<start=1>(ids)
                 p = Slice(positions, zero, length, zero) h = Add(e, p) y = LayerNormalization(h, gamma)
             }""",
-            **{"table": (5, 24), "positions": (12, 24), "gamma": (24,), "zero": [0]},
+            table=(5, 24),
+            positions=(12, 24),
+            gamma=(24,),
+            zero=[0],
         ),
         [{"B": 2, "S": 12}, {"B": 1, "S": 3}],
     ),
     "softmax_long_rows": Case(
-        model("(float[3,N] x) => (y, z) { y = Softmax(x) z = LogSoftmax<axis=0>(x) }"), [{"N": 5000}, {"N": 3}]
+        model("(float[3,N] x) => (y, z) { y = Softmax(x) z = LogSoftmax<axis=0>(x) }"),
+        [{"N": 5000}, {"N": 3}],
     ),
     "reductions": Case(
         model(
@@ -136,7 +180,9 @@ CASES = {
                 a = ReduceSum(x, middle) b = ReduceMax<keepdims=0>(x, ends) c = ReduceL2(x)
                 d = ArgMax<axis=2>(x) e = ReduceProd(x, first)
             }""",
-            **{"middle": [1], "ends": [0, 2], "first": [0]},
+            middle=[1],
+            ends=[0, 2],
+            first=[0],
         ),
         [{"N": 33}, {"N": 1}],
     ),
@@ -147,14 +193,25 @@ CASES = {
                 y = Pad(s, pads, seven) tiled = Tile(x, repeats) z = Pad<mode="reflect">(tiled, border)
                 a, b = Split<axis=2,num_outputs=2>(x) u = Mul(a, b)
             }""",
-            **{"shape": [-1, 15], "start": [-2], "end": [-100], "axis": [1], "step": [-3], "seven": 7.0},
-            **{"pads": [1, 2, 0, -1], "repeats": [1, 2, 1], "border": [0, 1, 3, 0, 2, 0]},
+            shape=[-1, 15],
+            start=[-2],
+            end=[-100],
+            axis=[1],
+            step=[-3],
+            seven=7.0,
+            pads=[1, 2, 0, -1],
+            repeats=[1, 2, 1],
+            border=[0, 1, 3, 0, 2, 0],
         ),
         [{"N": 3}, {"N": 1}],
     ),
     "dynamic_broadcast": Case(
         model("(float[A,B] x, float[C,D] z) => (y) { y = Sub(x, z) }"),
-        [{"A": 3, "B": 1, "C": 1, "D": 20}, {"A": 2, "B": 17, "C": 2, "D": 17}, {"A": 1, "B": 1, "C": 0, "D": 2}],
+        [
+            {"A": 3, "B": 1, "C": 1, "D": 20},
+            {"A": 2, "B": 17, "C": 2, "D": 17},
+            {"A": 1, "B": 1, "C": 0, "D": 2},
+        ],
     ),
     "float_functions": Case(
         model(
@@ -172,7 +229,9 @@ CASES = {
                 half = Cast<to=10>(x) any = ReduceMax(flag)
             }""",
             opset=20,
-            **{"large": 2**53 + 1, "three": 3, "one": 1},
+            large=2**53 + 1,
+            three=3,
+            one=1,
         )
     ),
     "outputs_that_need_no_work": Case(

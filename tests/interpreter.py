@@ -47,11 +47,16 @@ class Interpreted(Executor, Context):
     def __init__(self, program, target):
         self.program, self.sources, plan = program, target.sources, program.plan
         weights = {n: program.weights[plan.blocks[n].number][1] for n in plan.numbers("weight")}
-        self.fixed = self._launch(plan.setup, weights | self._blocks(plan.numbers("derived", "staging"), {}), {})
+        self.fixed = self._launch(
+            plan.setup, weights | self._blocks(plan.numbers("derived", "staging"), {}), {}
+        )
 
     def _blocks(self, numbers, sizes):
         """Filled with NaN, so that reading what was never written shows."""
-        return {n: np.full(dims.resolve(self.program.plan.blocks[n].nbytes, sizes), 255, np.uint8) for n in numbers}
+        return {
+            n: np.full(dims.resolve(self.program.plan.blocks[n].nbytes, sizes), 255, np.uint8)
+            for n in numbers
+        }
 
     def _launch(self, steps, memory, sizes):
         launches = [
@@ -73,9 +78,13 @@ class Interpreted(Executor, Context):
         sizes = plan.signature.bind([array.shape for array in inputs])
         shapes = Shapes.of(plan, sizes)
         memory = self.fixed | self._blocks(plan.numbers("scratch", "result"), sizes)
-        memory = self._launch(plan.steps, memory | {n: inputs[plan.blocks[n].number] for n in plan.numbers("input")}, sizes)
+        memory = self._launch(
+            plan.steps, memory | {n: inputs[plan.blocks[n].number] for n in plan.numbers("input")}, sizes
+        )
         results = (memory[n] for n in plan.numbers("result"))
-        return shapes, [raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, shapes.results)]
+        return shapes, [
+            raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, shapes.results)
+        ]
 
 
 @functools.cache
@@ -114,7 +123,9 @@ def _interpret(launches, memory):
 
     def argument(value, name):
         kind = tl.str_to_ty(name, None)
-        return tl.tensor(TensorHandle(np.array([value], np.uint64 if kind.is_ptr() else np.int32), kind), kind)
+        return tl.tensor(
+            TensorHandle(np.array([value], np.uint64 if kind.is_ptr() else np.int32), kind), kind
+        )
 
     for source, tasks, blocks, sizes in launches:
         values = [memory[block].ctypes.data for block in blocks] + sizes

@@ -38,7 +38,11 @@ def random_feeds(proto, seed=0, **sizes):
         kind = tensor.type.tensor_type
         shape = [sizes[dim.dim_param] if dim.dim_param else dim.dim_value for dim in kind.shape.dim]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-        values = rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(0, 3 - (dtype.kind == "b"), shape)
+        values = (
+            rng.standard_normal(shape)
+            if dtype.kind == "f"
+            else rng.integers(0, 3 - (dtype.kind == "b"), shape)
+        )
         feeds[tensor.name] = np.asarray(values).astype(dtype)
     return feeds
 

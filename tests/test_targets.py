@@ -13,7 +13,9 @@ from tensorkiln.targets.choice import choose_target
 from tensorkiln.targets.cpu.target import Cpu
 
 every_case = pytest.mark.parametrize("name", CASES)
-products = pytest.mark.parametrize("name", [n for n in CASES if n.startswith(("conv", "matmul", "att", "res"))])
+products = pytest.mark.parametrize(
+    "name", [n for n in CASES if n.startswith(("conv", "matmul", "att", "res"))]
+)
 TOLERANCE = {"fp32": 2e-5, "fp16": 1e-2}
 
 

@@ -22,7 +22,9 @@ from tensorkiln.tuning.contest import Progress, Tuner
 
 def compile_graph(graph: Graph, target: Target, config: BuildConfig, progress: Progress) -> Program:
     if config.permitted and target.name.startswith("cpu"):
-        raise Error(f"{config.precision} is not available on {target.name}\nBuild in fp32, or for a cuda target.")
+        raise Error(
+            f"{config.precision} is not available on {target.name}\nBuild in fp32, or for a cuda target."
+        )
     progress("optimising the graph", 0, 1)
     graph, kernels = schedule(optimise(graph, config.permitted, target.channel_alignment))
     signature = _within_reach(graph.signature, kernels, target)

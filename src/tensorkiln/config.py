@@ -23,11 +23,19 @@ class ShapeRange(NamedTuple):
         """From a shape, or from (min, opt, max)."""
         try:
             is_range = len(given) == 3 and all(isinstance(part, Sequence) for part in given)
-            shapes = cls(*(tuple(map(operator.index, shape)) for shape in (given if is_range else [given] * 3)))
+            shapes = cls(
+                *(tuple(map(operator.index, shape)) for shape in (given if is_range else [given] * 3))
+            )
         except TypeError as error:
-            raise Error(f"the shape of '{name}' must be integers, or three such shapes, not {given!r}") from error
-        if len(set(map(len, shapes))) > 1 or not all(0 <= a <= b <= c <= MAX_SIZE for a, b, c in zip(*shapes)):
-            raise Error(f"the shapes of '{name}' need one rank and 0 <= min <= opt <= max < 2**31, not {given!r}")
+            raise Error(
+                f"the shape of '{name}' must be integers, or three such shapes, not {given!r}"
+            ) from error
+        if len(set(map(len, shapes))) > 1 or not all(
+            0 <= a <= b <= c <= MAX_SIZE for a, b, c in zip(*shapes)
+        ):
+            raise Error(
+                f"the shapes of '{name}' need one rank and 0 <= min <= opt <= max < 2**31, not {given!r}"
+            )
         return shapes
 
 
@@ -40,7 +48,9 @@ class BuildConfig:
     shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, target: str | None, precision: str, shapes: Mapping[str, Sequence[Any]] | None) -> BuildConfig:
+    def parse(
+        cls, target: str | None, precision: str, shapes: Mapping[str, Sequence[Any]] | None
+    ) -> BuildConfig:
         if precision not in PRECISIONS:
             raise Error(f"precision {precision!r} is not supported\nChoose from {', '.join(PRECISIONS)}.")
         if not isinstance(shapes, Mapping | None):

@@ -94,7 +94,9 @@ def judge(name: str, found: Array, truth: Truth, max_error: float | None = None)
         return _judge_exact(name, found, truth, error, limit)
     fault = next(_faults(found, truth, error, limit, max_error is not None), "")
     is_empty = found.size and not np.isfinite(truth.oracle).any()
-    return Judgement(name, error, limit, not fault, fault or "the model gives no finite value here" * bool(is_empty))
+    return Judgement(
+        name, error, limit, not fault, fault or "the model gives no finite value here" * bool(is_empty)
+    )
 
 
 def _element(found: Array, oracle: Array, badness: Array) -> str:
@@ -128,7 +130,11 @@ def _parts(quantities: list[Array], truth: Truth) -> Iterator[tuple[str, int, li
     shape = truth.oracle.shape
     quantities = [*quantities, np.ones(shape, bool)]
     if truth.parts is not None:
-        yield "part {} of its final Concat", 1, [np.bincount(truth.parts.ravel(), x.ravel()) for x in quantities]
+        yield (
+            "part {} of its final Concat",
+            1,
+            [np.bincount(truth.parts.ravel(), x.ravel()) for x in quantities],
+        )
     for axis, size in enumerate(shape):
         if 1 < size <= _SHORT_AXIS:
             others = tuple(other for other in range(len(shape)) if other != axis)
@@ -141,11 +147,16 @@ def _judge_exact(name: str, found: Array, truth: Truth, error: float, limit: flo
         scores, axis = truth.scores, truth.axis
         shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
         valid = (found >= 0) & (found < scores.shape[axis])
-        ours, best = (np.take_along_axis(scores, (x * valid).reshape(shape).astype(int), axis) for x in (found, truth.oracle))
+        ours, best = (
+            np.take_along_axis(scores, (x * valid).reshape(shape).astype(int), axis)
+            for x in (found, truth.oracle)
+        )
         close = np.abs(ours - best) <= limit * (np.abs(best) + _rms(scores[np.isfinite(scores)]))
         # Exactly equal scores are no near tie: the operator says which of them wins.
         ties = wrong & valid & (close & (ours != best)).reshape(found.shape)
         if (ties == wrong).all():
             return Judgement(name, error, 0.0, True, f"{ties.sum()} of its indices differ by a near tie")
         wrong &= ~ties
-    return Judgement(name, error, 0.0, not wrong.any(), _element(found, truth.oracle, wrong) if wrong.any() else "")
+    return Judgement(
+        name, error, 0.0, not wrong.any(), _element(found, truth.oracle, wrong) if wrong.any() else ""
+    )

@@ -37,12 +37,19 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return bool(self.outputs) and all(j.passed for j in self.outputs.values()) and not self.witness_objects
+        return (
+            bool(self.outputs) and all(j.passed for j in self.outputs.values()) and not self.witness_objects
+        )
 
     def report(self) -> dict[str, Any]:
         # JSON has no infinity.
         outputs = [asdict(j) | {"error": min(j.error, sys.float_info.max)} for j in self.outputs.values()]
-        return {"passed": self.passed, "outputs": outputs, "witness": self.witness, "input_shapes": self.shapes}
+        return {
+            "passed": self.passed,
+            "outputs": outputs,
+            "witness": self.witness,
+            "input_shapes": self.shapes,
+        }
 
 
 def given_samples(graph: Graph, data: Iterable[Feeds]) -> Iterator[Sample]:
@@ -52,15 +59,15 @@ def given_samples(graph: Graph, data: Iterable[Feeds]) -> Iterator[Sample]:
 
 
 def generated_samples(graph: Graph) -> Iterator[Sample]:
-    def finite(truth: Mapping[str, Truth]) -> int:
-        return sum(np.count_nonzero(np.isfinite(t.oracle)) - t.oracle.size for t in truth.values())
+    def not_finite(truth: Mapping[str, Truth]) -> int:
+        return sum(int((~np.isfinite(t.oracle)).sum()) for t in truth.values())
 
     for seed, sizes in enumerate(sizes_to_check(graph.signature)):
         (sample,) = given_samples(graph, [generate(graph.signature, sizes, seed)])
-        if finite(sample[1]) < 0:
+        if not_finite(sample[1]):
             # NaN tests nothing, and a model that takes logarithms or roots wants positive inputs.
             (other,) = given_samples(graph, [generate(graph.signature, sizes, seed, positive=True)])
-            sample = max(sample, other, key=lambda option: finite(option[1]))
+            sample = min(sample, other, key=lambda option: not_finite(option[1]))
         yield sample
 
 
@@ -79,7 +86,9 @@ def verify(
         found = run(feeds)
         for name in graph.outputs:
             latest = judge(name, found[name], truth[name], max_error)
-            verdict.outputs[name] = max(verdict.outputs.get(name, latest), latest, key=lambda j: (not j.passed, j.error))
+            verdict.outputs[name] = max(
+                verdict.outputs.get(name, latest), latest, key=lambda j: (not j.passed, j.error)
+            )
         if witness and (testimony := _objection(witness, model, graph, feeds, truth)):
             (verdict.witness, verdict.witness_objects), witness = testimony, None
     return verdict

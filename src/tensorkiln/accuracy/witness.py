@@ -49,9 +49,13 @@ class Witness:
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
             session = self._session = self._session or self._open()
-            return dict(zip((output.name for output in session.get_outputs()), session.run(None, dict(feeds))))
+            return dict(
+                zip((output.name for output in session.get_outputs()), session.run(None, dict(feeds)))
+            )
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
-            raise Error(f"ONNX Runtime cannot run the model: {str(error).strip().splitlines()[0][:300]}") from error
+            raise Error(
+                f"ONNX Runtime cannot run the model: {str(error).strip().splitlines()[0][:300]}"
+            ) from error
 
 
 def disagreement(found: Array, truth: Truth) -> float | None:
@@ -59,7 +63,11 @@ def disagreement(found: Array, truth: Truth) -> float | None:
     error = relative_error(found, truth.oracle)
     if is_float(found.dtype):
         # If the model overflows in its own types, the witness does too, and that is no misreading.
-        return error if min(error, relative_error(found, truth.own)) > max(WITNESS_LIMIT, own_limit(truth)) else None
+        return (
+            error
+            if min(error, relative_error(found, truth.own)) > max(WITNESS_LIMIT, own_limit(truth))
+            else None
+        )
     return None if judge("", found, truth, WITNESS_LIMIT).passed else error
 
 

@@ -38,7 +38,9 @@ def execute(args: Namespace) -> int:
     output.say(f"Throughput: {len(latencies) / sum(latencies):.6g} qps")
     output.say(f"Latency: {_summary(latencies, args.percentile)}")
     if engine.target.startswith("cuda"):
-        output.say(f"GPU Compute Time: {_summary(engine.context.time(inputs, min(len(latencies), 2000)), args.percentile)}")
+        output.say(
+            f"GPU Compute Time: {_summary(engine.context.time(inputs, min(len(latencies), 2000)), args.percentile)}"
+        )
     if args.dumpProfile:
         _profile(engine, inputs)
     output.say("Accuracy was not checked: `tensorkiln run` does that.")
@@ -62,13 +64,21 @@ def percentile(ascending: Sequence[float], percent: float) -> float:
 
 def _summary(seconds: Sequence[float], percents: Sequence[float]) -> str:
     times = sorted(1e3 * value for value in seconds)
-    figures = {"min": times[0], "max": times[-1], "mean": statistics.fmean(times), "median": statistics.median(times)}
+    figures = {
+        "min": times[0],
+        "max": times[-1],
+        "mean": statistics.fmean(times),
+        "median": statistics.median(times),
+    }
     figures |= {f"percentile({percent:g}%)": percentile(times, percent) for percent in percents}
     return ", ".join(f"{name} = {value:.6g} ms" for name, value in figures.items())
 
 
 def _profile(engine: Engine, inputs: Sequence[Array]) -> None:
-    by_step = [[1e3 * s for s in times] for times in zip(*(engine.context.profile(inputs) for _ in range(_PROFILE_RUNS)))]
+    by_step = [
+        [1e3 * s for s in times]
+        for times in zip(*(engine.context.profile(inputs) for _ in range(_PROFILE_RUNS)))
+    ]
     totals = [sum(run) for run in zip(*by_step)] or [0.0]
 
     def row(times: Sequence[float], label: str) -> list[str]:

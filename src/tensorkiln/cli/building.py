@@ -4,7 +4,6 @@ import os
 import time
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,7 +43,10 @@ def check_destination(path: str | None, *sources: str) -> None:
         return
     if not Path(path).parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {Path(path).parent}")
-    if any(os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source) for source in sources):
+    if any(
+        os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source)
+        for source in sources
+    ):
         raise Error(f"cannot write {path}: it is an input of this command\nChoose another name.")
 
 
@@ -55,7 +57,9 @@ def describe(engine: Engine) -> None:
 def build(graph: "Graph", target: "Target", config: BuildConfig) -> Engine:
     from tensorkiln.compiler import compile_graph
 
-    output.field("target", f"{target.name}, {config.precision}" + ("" if target.device else " (not present: untuned)"))
+    output.field(
+        "target", f"{target.name}, {config.precision}" + ("" if target.device else " (not present: untuned)")
+    )
     start = time.perf_counter()
     with output.build_progress() as progress:
         engine = Engine(compile_graph(graph, target, config, progress))

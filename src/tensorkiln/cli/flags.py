@@ -56,14 +56,28 @@ _MODEL = "an .onnx file, or hf:OWNER/REPO/FILE"
 _BOUNDS = {"min": "smallest", "opt": "usual", "max": "largest"}
 
 BUILDING = (
-    Flag("--target", help="cpu, cuda, or one kind such as cpu:avx2 or cuda:sm_87 (default: the GPU if there is one)"),
+    Flag(
+        "--target",
+        help="cpu, cuda, or one kind such as cpu:avx2 or cuda:sm_87 (default: the GPU if there is one)",
+    ),
     Flag("--fp16", action="store_true", help="run products, convolutions and attention on float16 (CUDA)"),
 )
-_SHAPE_LIST = {"nargs": "+", "action": "extend", "type": polygraphy_shape, "default": [], "metavar": "NAME:[N,...]"}
+_SHAPE_LIST = {
+    "nargs": "+",
+    "action": "extend",
+    "type": polygraphy_shape,
+    "default": [],
+    "metavar": "NAME:[N,...]",
+}
 POLYGRAPHY_SHAPES = (
     Flag("--input-shapes", "--inputs", dest="shapes", help="build for exactly these shapes", **_SHAPE_LIST),
     *(
-        Flag(f"--trt-{bound}-shapes", dest=f"{bound}_shapes", help=f"the {word} shapes to accept", **_SHAPE_LIST)
+        Flag(
+            f"--trt-{bound}-shapes",
+            dest=f"{bound}_shapes",
+            help=f"the {word} shapes to accept",
+            **_SHAPE_LIST,
+        )
         for bound, word in _BOUNDS.items()
     ),
 )
@@ -84,13 +98,34 @@ COMMANDS = (
         (
             Flag("model", help=f"{_MODEL}; or an engine, which is run but not checked"),
             *BUILDING,
-            Flag("--load-inputs", nargs="+", action="extend", default=[], metavar="F.npz", help="check on these inputs"),
+            Flag(
+                "--load-inputs",
+                nargs="+",
+                action="extend",
+                default=[],
+                metavar="F.npz",
+                help="check on these inputs",
+            ),
             *POLYGRAPHY_SHAPES,
-            Flag("--max-error", type=amount, metavar="E", help="the limit on relative error (default with --fp16: 0.02)"),
+            Flag(
+                "--max-error",
+                type=amount,
+                metavar="E",
+                help="the limit on relative error (default with --fp16: 0.02)",
+            ),
             Flag("--report", metavar="F.json", help="also write the verdict as JSON"),
             Flag("--save-engine", metavar="F", help="write the engine, if it passes"),
-            Flag("--engine", "--trt", action="store_true", help="run our engine; with no runner named, both run"),
-            Flag("--onnxrt", action="store_true", help="run ONNX Runtime; alone, either runner compares nothing"),
+            Flag(
+                "--engine",
+                "--trt",
+                action="store_true",
+                help="run our engine; with no runner named, both run",
+            ),
+            Flag(
+                "--onnxrt",
+                action="store_true",
+                help="run ONNX Runtime; alone, either runner compares nothing",
+            ),
         ),
     ),
     Command(
@@ -115,10 +150,18 @@ COMMANDS = (
             *BUILDING,
             *TRTEXEC_SHAPES,
             Flag("--dumpProfile", action="store_true", help="also give the time of each step"),
-            Flag("--warmUp", type=amount, default=200, metavar="MS", help="run this long before timing (200)"),
+            Flag(
+                "--warmUp", type=amount, default=200, metavar="MS", help="run this long before timing (200)"
+            ),
             Flag("--duration", type=amount, default=3, metavar="S", help="time for at least this long (3)"),
             Flag("--iterations", type=int, default=10, metavar="N", help="time at least this many runs (10)"),
-            Flag("--percentile", type=percentiles, default=[90, 95, 99], metavar="P,...", help="to report (90,95,99)"),
+            Flag(
+                "--percentile",
+                type=percentiles,
+                default=[90, 95, 99],
+                metavar="P,...",
+                help="to report (90,95,99)",
+            ),
         ),
         abbreviates=False,
     ),

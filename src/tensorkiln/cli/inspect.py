@@ -23,12 +23,18 @@ def _show_engine(program: Program) -> None:
     output.field("inputs", "\n".join(output.printable(str(spec)) for spec in signature.inputs))
     output.field("outputs", "\n".join(output.printable(str(spec)) for spec in signature.outputs))
     if signature.symbols:
-        ranges = (f"{s} {'any' if s.high == dims.MAX_SIZE else f'{s.low}..{s.high}'}" for s in signature.symbols)
+        ranges = (
+            f"{s} {'any' if s.high == dims.MAX_SIZE else f'{s.low}..{s.high}'}" for s in signature.symbols
+        )
         tuned = (f"{text}, tuned for {size}" for text, size in zip(ranges, signature.typical_sizes.values()))
         output.field("sizes", "\n".join(map(output.printable, tuned)))
     weights = sum(array.nbytes for _, array in program.weights)
-    output.field("weights", f"{len(program.weights)} tensors, {weights / 1e6:,.2f} MB, and {len(plan.setup)} recipes")
-    output.field("scratch", f"{plan.layout(plan.numbers('scratch'), signature.typical_sizes)[1] / 1e6:,.2f} MB")
+    output.field(
+        "weights", f"{len(program.weights)} tensors, {weights / 1e6:,.2f} MB, and {len(plan.setup)} recipes"
+    )
+    output.field(
+        "scratch", f"{plan.layout(plan.numbers('scratch'), signature.typical_sizes)[1] / 1e6:,.2f} MB"
+    )
     output.say()
     rows = ([str(number), step.tactic, output.nodes_text(step)] for number, step in enumerate(plan.steps))
     output.table(["step", "tactic", "ONNX nodes"], rows)
@@ -40,7 +46,10 @@ def _show_model(source: str) -> None:
     model = read_model(source).parsed()
     graph = model.graph
     output.field("model", f"'{graph.name}', IR version {model.ir_version}")
-    output.field("opsets", ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()))
+    output.field(
+        "opsets",
+        ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()),
+    )
     inputs = [tensor for tensor in graph.inputs if tensor.name not in graph.initializers]
     for label, tensors in (("inputs", inputs), ("outputs", list(graph.outputs))):
         lines = (f"'{t.name}' {t.dtype.name.lower() if t.dtype else '?'}{t.shape or ''}" for t in tensors)

@@ -55,7 +55,12 @@ def nodes_text(step: Step) -> str:
 def build_progress() -> Iterator["Progress"]:
     """A bar in a terminal; elsewhere, a line for each phase."""
     console, phases = Console(stderr=True), set()
-    columns = (progress.SpinnerColumn(), "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn())
+    columns = (
+        progress.SpinnerColumn(),
+        "{task.description}",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+    )
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("building")
 

@@ -10,7 +10,14 @@ import numpy as np
 from rich.text import Text
 
 from tensorkiln import api
-from tensorkiln.accuracy.verdict import DEFAULT_MAX_ERROR, Feeds, Verdict, generated_samples, given_samples, verify
+from tensorkiln.accuracy.verdict import (
+    DEFAULT_MAX_ERROR,
+    Feeds,
+    Verdict,
+    generated_samples,
+    given_samples,
+    verify,
+)
 from tensorkiln.accuracy.witness import Witness
 from tensorkiln.cli import building, output
 from tensorkiln.cli.timing import time_calls, timing_inputs
@@ -78,7 +85,9 @@ def _shapes_of(data: Sequence[Feeds]) -> dict[str, Sequence[object]]:
     """The range that covers the given inputs, tuned for the first."""
     shapes: dict[str, Sequence[object]] = {}
     for name, first in data[0].items() if data else ():
-        seen = np.array([feeds[name].shape for feeds in data if name in feeds and feeds[name].ndim == first.ndim], int)
+        seen = np.array(
+            [feeds[name].shape for feeds in data if name in feeds and feeds[name].ndim == first.ndim], int
+        )
         shapes[name] = (seen.min(0).tolist(), first.shape, seen.max(0).tolist())
     return shapes
 
@@ -104,13 +113,21 @@ def _uncompared(run: Runner, signature: Signature, args: Namespace, data: Sequen
 
 
 def _show(verdict: Verdict, source: str) -> None:
-    output.field("data", "\n".join([source, *(output.shapes_text(shapes.items()) for shapes in verdict.shapes)]))
+    output.field(
+        "data", "\n".join([source, *(output.shapes_text(shapes.items()) for shapes in verdict.shapes)])
+    )
     output.field("witness", verdict.witness)
     output.say()
     output.table(
         ["output", "error", "limit", "", ""],
         (
-            [j.name, f"{j.error:.2g}", f"{j.limit:.2g}", Text("ok", "green") if j.passed else Text("WRONG", "red"), j.note]
+            [
+                j.name,
+                f"{j.error:.2g}",
+                f"{j.limit:.2g}",
+                Text("ok", "green") if j.passed else Text("WRONG", "red"),
+                j.note,
+            ]
             for j in verdict.outputs.values()
         ),
     )

@@ -1,5 +1,6 @@
 """Timing calls as a user makes them."""
 
+import itertools
 import time
 from collections.abc import Callable, Mapping
 
@@ -10,14 +11,18 @@ from tensorkiln.ir.signature import Signature, check_names
 from tensorkiln.ir.types import Array
 
 
-def timing_inputs(signature: Signature, shapes: Mapping[str, tuple[int, ...]], default: Sizes) -> dict[str, Array]:
+def timing_inputs(
+    signature: Signature, shapes: Mapping[str, tuple[int, ...]], default: Sizes
+) -> dict[str, Array]:
     """Generated inputs of the given shapes. Dimensions that those leave open take their `default` size."""
     check_names(shapes, [spec.name for spec in signature.inputs])
     sizes = dict(default)
     for spec in signature.inputs:
         atoms = map(dims.as_atom, spec.shape)
         sizes |= {s.name: n for s, n in zip(atoms, shapes.get(spec.name, ())) if isinstance(s, dims.Symbol)}
-    signature.bind([shapes.get(spec.name, dims.resolve_shape(spec.shape, sizes)) for spec in signature.inputs])
+    signature.bind(
+        [shapes.get(spec.name, dims.resolve_shape(spec.shape, sizes)) for spec in signature.inputs]
+    )
     return generate(signature, sizes)
 
 
@@ -29,7 +34,7 @@ def time_calls(call: Callable[[], object], warm_up: float, duration: float, iter
         while len(marks) <= count or marks[-1] - marks[0] < seconds:
             call()
             marks.append(time.perf_counter())
-        return [end - start for start, end in zip(marks, marks[1:])]
+        return [end - start for start, end in itertools.pairwise(marks)]
 
     timed(warm_up, 1)
     return timed(duration, max(iterations, 1))

@@ -20,7 +20,9 @@ def sizes_to_check(signature: Signature) -> list[dict[str, int]]:
     for turn in range(3):
         for spread in (1, 0):
             wanted = {
-                s.name: unbounded(s, spread * number, turn) if s.high == dims.MAX_SIZE else (s.typical, s.low, s.high)[turn]
+                s.name: unbounded(s, spread * number, turn)
+                if s.high == dims.MAX_SIZE
+                else (s.typical, s.low, s.high)[turn]
                 for number, s in enumerate(signature.symbols)
             }
             if signature.accepts(wanted):
@@ -39,7 +41,9 @@ def sizes_to_check(signature: Signature) -> list[dict[str, int]]:
 def generate(signature: Signature, sizes: Sizes, seed: int = 0, positive: bool = False) -> dict[str, Array]:
     """Floats are standard normal, or with `positive` uniform between 0 and 1."""
     rng = np.random.default_rng(seed)
-    return {spec.name: np.asarray(_values(spec, sizes, rng, positive), spec.dtype) for spec in signature.inputs}
+    return {
+        spec.name: np.asarray(_values(spec, sizes, rng, positive), spec.dtype) for spec in signature.inputs
+    }
 
 
 def _values(spec: TensorSpec, sizes: Sizes, rng: np.random.Generator, positive: bool) -> Array:

@@ -13,7 +13,7 @@ from tensorkiln.ir.types import Array
 def load_inputs(path: PathLike) -> dict[str, Array]:
     advice = "Save the inputs by name: numpy.savez('inputs.npz', NAME=array)."
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: archive[name] for name in archive.files}
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}\n{advice}") from error

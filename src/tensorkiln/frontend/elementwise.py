@@ -79,7 +79,9 @@ def is_nan(g: Context, x: Value) -> Value:
 
 @lowers("IsInf")
 def is_inf(g: Context, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
-    return (x.apply("eq", math.inf) & bool(detect_positive)) | (x.apply("eq", -math.inf) & bool(detect_negative))
+    return (x.apply("eq", math.inf) & bool(detect_positive)) | (
+        x.apply("eq", -math.inf) & bool(detect_negative)
+    )
 
 
 @lowers("Reciprocal")
@@ -129,7 +131,12 @@ def identity(g: Context, x: Value) -> Value:
 
 @moves("Dropout")
 def dropout(
-    g: Context, x: Value, ratio: Value | float | None = None, training_mode: Value | None = None, *, seed: int = 0
+    g: Context,
+    x: Value,
+    ratio: Value | float | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int = 0,
 ) -> tuple[Value, Value]:
     if training_mode and g.ints(training_mode) != [0]:
         raise Error("training mode is not supported")

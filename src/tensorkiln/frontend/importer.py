@@ -60,7 +60,9 @@ def import_model(source: Model, asked: Mapping[str, ShapeRange]) -> Graph:
 def _origins(graph: onnx_ir.Graph) -> dict[onnx_ir.Node, Origin]:
     """Nodes without a name go by their first output."""
     nodes = enumerate(onnx_ir.traversal.RecursiveGraphIterator(graph))
-    return {n: Origin(i, n.name or next((o.name for o in n.outputs if o.name), ""), n.op_type) for i, n in nodes}
+    return {
+        n: Origin(i, n.name or next((o.name for o in n.outputs if o.name), ""), n.op_type) for i, n in nodes
+    }
 
 
 def _lowerings(
@@ -124,7 +126,9 @@ def _array(tensor: onnx_ir.TensorProtocol) -> Array:
     try:
         return tensor.numpy()
     except (OSError, ValueError, TypeError) as error:
-        raise Error(f"cannot read the data of '{tensor.name}': {error}\nCopy or export the model again.") from error
+        raise Error(
+            f"cannot read the data of '{tensor.name}': {error}\nCopy or export the model again."
+        ) from error
 
 
 def _attribute(attribute: onnx_ir.Attr) -> Any:

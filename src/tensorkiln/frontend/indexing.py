@@ -12,7 +12,9 @@ def gather(g: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
     shape = (*x.shape[:axis], *indices.shape, *after)
     if indices.size == 1 and indices.number is not None:
         index = int(indices.number)
-        g.require(size - max(index + 1, -index), f"index {index} is out of range for the size of its axis", size)
+        g.require(
+            size - max(index + 1, -index), f"index {index} is out of range for the size of its axis", size
+        )
         return g.reshape(g.narrow(x, axis, index + size if index < 0 else index, 1), shape)
     lookup = g.reshape(g.checked(indices, size), (*indices.shape, *[1] * len(after)))
     return g.gather(x, [*range(axis), lookup, *range(axis + indices.rank, len(shape))], shape)
@@ -22,7 +24,9 @@ def gather(g: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
 def gather_elements(g: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = g.axis(axis, x.rank)
     for have, want in zip(x.shape, replaced(indices.shape, axis, 0), strict=True):
-        g.require(have - want, "the indices must not be larger than the data along the other axes", want, have)
+        g.require(
+            have - want, "the indices must not be larger than the data along the other axes", want, have
+        )
     lookup = g.checked(indices, x.shape[axis])
     return g.gather(x, [*range(axis), lookup, *range(axis + 1, x.rank)], indices.shape)
 
@@ -34,7 +38,10 @@ def gather_nd(g: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> V
     for have, want in zip(x.shape[:batch_dims], outer):
         g.require_equal(have, want, "the data and the indices must have the same batch sizes")
     lookups = [
-        g.reshape(g.checked(g.narrow(indices, len(outer), i, 1), x.shape[batch_dims + i]), (*outer, *[1] * len(after)))
+        g.reshape(
+            g.checked(g.narrow(indices, len(outer), i, 1), x.shape[batch_dims + i]),
+            (*outer, *[1] * len(after)),
+        )
         for i in range(depth)
     ]
     return g.gather(x, [*range(batch_dims), *lookups, *range(len(outer), len(outer + after))], outer + after)

@@ -15,7 +15,9 @@ Declared = Sequence[int | str | None]
 TYPICAL_SIZE = 128
 
 
-def input_shapes(declared: Mapping[str, Declared | None], asked: Mapping[str, ShapeRange]) -> dict[str, Shape]:
+def input_shapes(
+    declared: Mapping[str, Declared | None], asked: Mapping[str, ShapeRange]
+) -> dict[str, Shape]:
     check_names(asked, declared)
     named: dict[str, Dim] = {}
     shapes: dict[str, Shape] = {}

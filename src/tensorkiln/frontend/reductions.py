@@ -34,7 +34,9 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL2": lambda g, x, axes: _in_floats(g.reduce("sum", x * x, axes), "sqrt"),
     "ReduceSumSquare": lambda g, x, axes: g.reduce("sum", x * x, axes),
     "ReduceLogSum": lambda g, x, axes: _in_floats(g.reduce("sum", x, axes), "log"),
-    "ReduceLogSumExp": lambda g, x, axes: _log_sum_exp(g, x if is_float(x.dtype) else x.cast(F64), axes).cast(x.dtype),
+    "ReduceLogSumExp": lambda g, x, axes: _log_sum_exp(g, x if is_float(x.dtype) else x.cast(F64), axes).cast(
+        x.dtype
+    ),
 }
 
 

@@ -81,7 +81,9 @@ class Context(Builder):
             raise Error(f"indices must be signed integers, not {indices.dtype}")
         indices = indices.cast(I64)
         limit = self.literal(extent)
-        bad = ((indices < -limit) | (indices >= limit)).select(indices.apply("max", NO_BAD_INDEX + 1), NO_BAD_INDEX)
+        bad = ((indices < -limit) | (indices >= limit)).select(
+            indices.apply("max", NO_BAD_INDEX + 1), NO_BAD_INDEX
+        )
         worst = self.reshape(self.reduce("max", bad, range(bad.rank)), ())
         check = IndexCheck(self.where, extent)
         if worst.static:

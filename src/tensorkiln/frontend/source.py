@@ -43,7 +43,9 @@ def read_model(source: ModelSource) -> Model:
     if isinstance(source, bytes | bytearray | memoryview):
         return Model("the model", _parse(bytes(source), "the model"), None)
     if not isinstance(source, str | os.PathLike):
-        raise Error(f"a model is a path, 'hf:OWNER/REPO/FILE', bytes or a ModelProto, not {type(source).__name__}")
+        raise Error(
+            f"a model is a path, 'hf:OWNER/REPO/FILE', bytes or a ModelProto, not {type(source).__name__}"
+        )
     label = os.fspath(source)
     path = _download(label) if label.startswith("hf:") else Path(label)
     try:
@@ -57,7 +59,9 @@ def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if not content:
         raise Error(f"{label} is empty\nExport or download the model again.")
     if content.startswith(b"version https://git-lfs"):
-        raise Error(f"{label} is a Git LFS pointer, not the model\nRun `git lfs pull` to fetch the real file.")
+        raise Error(
+            f"{label} is a Git LFS pointer, not the model\nRun `git lfs pull` to fetch the real file."
+        )
     try:
         proto = onnx.load_model_from_string(content)
     except DecodeError:

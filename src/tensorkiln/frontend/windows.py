@@ -47,12 +47,18 @@ def _slide(
             count = (n + total - reach) // stride + 1
             if ceil_mode and auto_pad != "VALID":
                 # A window that would start in the padding after the input is dropped.
-                count = dims.minimum(dims.ceildiv(n + total - reach, stride) + 1, dims.ceildiv(n + low, stride))
+                count = dims.minimum(
+                    dims.ceildiv(n + total - reach, stride) + 1, dims.ceildiv(n + low, stride)
+                )
             g.require(count - 1, "the padded input is smaller than the window", n + total, reach)
         before.append(low)
         counts.append(count)
         padded.append(n + total)
-    return p.Window(tuple(size), tuple(strides), tuple(dilations), tuple(before)), tuple(counts), tuple(padded)
+    return (
+        p.Window(tuple(size), tuple(strides), tuple(dilations), tuple(before)),
+        tuple(counts),
+        tuple(padded),
+    )
 
 
 @lowers("Conv")
@@ -72,7 +78,9 @@ def conv(
     outputs, inputs, *size = g.ints(w.shape)
     if list(kernel_shape or size) != size or outputs % group or x.dtype != w.dtype:
         raise Error(f"weights {w.dtype}{dims.show(w.shape)} do not fit the input, kernel_shape or group")
-    x = g.conform(x, replaced(x.shape, 1, inputs * group), "the input must have the channels that the weights take")
+    x = g.conform(
+        x, replaced(x.shape, 1, inputs * group), "the input must have the channels that the weights take"
+    )
     window, counts, _ = _slide(g, x, size, strides, dilations, pads, auto_pad)
     operands = [g.move_axis(x, 1, -1), g.move_axis(w, 1, -1)]
     y = g.add(p.Conv(window, group), operands, x.dtype, (x.shape[0], *counts, outputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,9 @@ class Builder:
         if dims.bounds(slack)[1] < 0:
             raise Error(f"{message} (here {' and '.join(map(str, shown))})")
         if not dims.at_most(0, slack):
-            self.requirements.setdefault(slack, Requirement(slack, f"{self.where}: {message}".removeprefix(": "), shown))
+            self.requirements.setdefault(
+                slack, Requirement(slack, f"{self.where}: {message}".removeprefix(": "), shown)
+            )
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> None:
         self.require(a - b, message, a, b)
@@ -78,6 +81,7 @@ class Builder:
 
     def literal(self, elements: Array | Sequence[Dim] | Dim, dtype: DType = I64) -> Value:
         array = np.asarray(elements, object)
+        flat: tuple[Any, ...]
         if any(isinstance(e, dims.Poly) for e in array.flat):
             flat = tuple(e if isinstance(e, dims.Poly) else int(e) for e in array.flat)
         else:
@@ -132,14 +136,18 @@ class Builder:
         if x.rank > len(shape):
             raise Error(f"shape {dims.show(x.shape)} cannot broadcast to {dims.show(shape)}")
         x = self.reshape(x, (*[1] * (len(shape) - x.rank), *x.shape))
-        x = self.conform(x, [want if _is_cut_of(have, want) else have for have, want in zip(x.shape, shape)], message)
+        x = self.conform(
+            x, [want if _is_cut_of(have, want) else have for have, want in zip(x.shape, shape)], message
+        )
         for have, want in zip(x.shape, shape):
             if have not in (1, want):
                 distances = (dims.maximum(have - other, other - have) for other in (1, want))
                 self.require(-dims.minimum(*distances), message, have, want)
         return self.add(p.Broadcast(), [x], x.dtype, shape)
 
-    def slice(self, x: Value, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int] = ()) -> Value:
+    def slice(
+        self, x: Value, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int] = ()
+    ) -> Value:
         return self.add(p.Slice(tuple(starts), tuple(steps or [1] * x.rank)), [x], x.dtype, shape)
 
     def narrow(self, x: Value, axis: int, start: Dim, count: Dim) -> Value:

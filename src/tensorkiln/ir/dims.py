@@ -411,16 +411,19 @@ def unflatten(position: Dim, shape: Sequence[Dim]) -> Shape:
     return tuple(index)
 
 
+def matching_runs(old: Sequence[Dim], new: Sequence[Dim]) -> list[tuple[slice, slice]]:
+    """Cuts two shapes of one tensor into the shortest runs of axes that have the same number of elements."""
+    runs, start, done = [], 0, 0
+    for end in range(1, len(old)):
+        count = product(old[start:end])
+        stops = (stop for stop in range(done + 1, len(new) + 1) if product(new[done:stop]) == count)
+        if (stop := next(stops, done if count == 1 else None)) is not None:
+            runs.append((slice(start, end), slice(done, stop)))
+            start, done = end, stop
+    return [*runs, (slice(start, None), slice(done, None))]
+
+
 def reindex(index: Sequence[Dim], old: Sequence[Dim], new: Sequence[Dim]) -> Shape:
     """The index in shape `new` of the element that has `index` in shape `old`."""
-    result: list[Dim] = []
-    start = 0
-    # Runs of axes with the same number of elements are converted apart, which keeps the indices simple.
-    for end in range(1, len(old) + 1):
-        count, done = product(old[start:end]), len(result)
-        stops = (stop for stop in range(done, len(new) + 1) if product(new[done:stop]) == count)
-        stop = len(new) if end == len(old) else next(stops, None)
-        if stop is not None:
-            result += unflatten(flatten(index[start:end], old[start:end]), new[done:stop])
-            start = end
-    return (*result, *[0] * (len(new) - len(result)))
+    runs = matching_runs(old, new)
+    return tuple(i for a, b in runs for i in unflatten(flatten(index[a], old[a]), new[b]))

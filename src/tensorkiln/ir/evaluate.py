@@ -45,8 +45,10 @@ def _compute(op: p.Op, xs: Sequence[Array], dtype: DType, shape: tuple[int, ...]
         case p.Broadcast():
             return np.broadcast_to(xs[0], shape)
         case p.Slice(starts, steps):
-            x = xs[0][tuple(slice(s, None, step) for s, step in zip(dims.resolve_shape(starts, sizes), steps))]
-            return np.asarray(x)[(..., *map(slice, shape))]
+            x = xs[0][
+                tuple(slice(s, None, step) for s, step in zip(dims.resolve_shape(starts, sizes), steps))
+            ]
+            return np.asarray(x)[tuple(map(slice, shape))]
         case p.Pad(before, value):
             return _padded(xs[0], dims.resolve_shape(before, sizes), shape, value)
         case p.Concat(axis):
@@ -84,9 +86,9 @@ def _padded(x: Array, before: Sequence[int], shape: Sequence[int], value: Any) -
     """`x` placed at `before` in an array of `shape`. What does not fit is cut off."""
     result = np.full(shape, value, x.dtype)
     spans = [(max(b, 0), max(min(b + n, size), b, 0), b) for b, n, size in zip(before, x.shape, shape)]
-    source = x[(..., *(slice(start - b, stop - b) for start, stop, b in spans))]
+    source = x[tuple(slice(start - b, stop - b) for start, stop, b in spans)]
     if source.size:
-        result[(..., *(slice(start, stop) for start, stop, _ in spans))] = source
+        result[tuple(slice(start, stop) for start, stop, _ in spans)] = source
     return result
 
 
@@ -114,12 +116,14 @@ def _taps(
         yield tap, x[(slice(None), *cuts)]
 
 
-def _conv(window: p.Window, groups: int, x: Array, w: Array, *, shape: tuple[int, ...], sizes: Sizes) -> Array:
+def _conv(
+    window: p.Window, groups: int, x: Array, w: Array, *, shape: tuple[int, ...], sizes: Sizes
+) -> Array:
     pixels, inputs, outputs = int(np.prod(shape[:-1])), w.shape[-1], w.shape[0] // groups
     result = np.zeros((pixels, groups, outputs), x.dtype)
     for tap, part in _taps(x, window, shape, 0, sizes):
         rows = part.reshape(pixels, groups, inputs)
-        weights = np.ascontiguousarray(w[(slice(None), *tap)]).reshape(groups, outputs, inputs)
+        weights = np.ascontiguousarray(np.moveaxis(w, 0, -2)[tap]).reshape(groups, outputs, inputs)
         if inputs == 1:
             result += rows * weights[..., 0]
         else:
@@ -148,7 +152,10 @@ def evaluate_values(
             live[value] = feeds[value.op.name].astype(dtype, copy=False)
         else:
             widen = dtype == F64
-            xs = [live[x].astype(F64, copy=False) if widen and is_float(x.dtype) else live[x] for x in value.inputs]
+            xs = [
+                live[x].astype(F64, copy=False) if widen and is_float(x.dtype) else live[x]
+                for x in value.inputs
+            ]
             live[value] = compute(value.op, xs, dtype, dims.resolve_shape(value.shape, sizes), sizes)
         for x in value.inputs:
             uses[x] -= 1

@@ -34,7 +34,9 @@ class Value(Arithmetic):
     value is the same in every inference: it is a weight, or a recipe over weights.
     """
 
-    def __init__(self, builder: Builder, op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> None:
+    def __init__(
+        self, builder: Builder, op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape
+    ) -> None:
         self.builder, self.op, self.inputs, self.dtype, self.shape = builder, op, inputs, dtype, shape
         self.origins: set[Origin] = set()
         self.names: set[str] = set()
@@ -125,7 +127,9 @@ class Graph:
         tables: dict[Value, Dim] = {}
         for value in self.values:
             if isinstance(value.op, Gather):
-                sizes = (size for size, source in zip(value.inputs[0].shape, value.op.sources) if source is None)
+                sizes = (
+                    size for size, source in zip(value.inputs[0].shape, value.op.sources) if source is None
+                )
                 for size, index in zip(sizes, map(unmoved, value.inputs[1:])):
                     tables[index] = dims.minimum(size, tables.get(index, size))
         inputs = tuple(TensorSpec(name, x.dtype, x.shape, tables.get(x)) for name, x in self.inputs.items())

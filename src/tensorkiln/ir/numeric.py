@@ -16,7 +16,7 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
-def _cast(x: Array, dtype: DType) -> Array:
+def _cast(x: Array, dtype: DType) -> Any:
     if not is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(F64))

@@ -19,7 +19,26 @@ from tensorkiln.ir.types import Array, DType
 #: What an index check computes when every index is in range.
 NO_BAD_INDEX = -(2**63)
 
-_COMMON_SIZES = (*range(1, 17), 24, 28, 32, 48, 64, 96, 112, 128, 224, 256, 299, 320, 384, 416, 512, 640, 1024)
+_COMMON_SIZES = (
+    *range(1, 17),
+    24,
+    28,
+    32,
+    48,
+    64,
+    96,
+    112,
+    128,
+    224,
+    256,
+    299,
+    320,
+    384,
+    416,
+    512,
+    640,
+    1024,
+)
 
 
 def _distance(size: int, preferred: int) -> float:
@@ -105,10 +124,18 @@ class Signature:
                 return best
             # Height and width, or the lengths of two inputs, often have to change together.
             pairs = itertools.combinations_with_replacement(self.symbols, 2)
-            moves = [{s.name: n for s in pair} for pair in pairs for n in choices if all(s.low <= n <= s.high for s in pair)]
+            moves = [
+                {s.name: n for s in pair}
+                for pair in pairs
+                for n in choices
+                if all(s.low <= n <= s.high for s in pair)
+            ]
             best = min(
                 [best, *(best | move for move in moves)],
-                key=lambda sizes: (self._failures(sizes), sum(_distance(sizes[n], preferred[n]) for n in sizes)),
+                key=lambda sizes: (
+                    self._failures(sizes),
+                    sum(_distance(sizes[n], preferred[n]) for n in sizes),
+                ),
             )
         return None
 

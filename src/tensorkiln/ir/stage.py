@@ -67,7 +67,7 @@ class Stage:
         held = {field.name: getattr(self, field.name) for field in fields(self)}
         changed: dict[str, Any] = {name: change(e) for name, e in held.items() if isinstance(e, Expr)}
         stores = tuple(Store(s.buffer, change.dim(s.offset), change(s.value)) for s in self.stores)
-        return replace(self, **(changed | {"stores": stores} | replacements))
+        return replace(self, stores=stores, **(changed | replacements))
 
     def as_loops(self) -> Loops:
         """The same stores with the anchor written out. This is the stage's meaning and its fallback."""

@@ -103,7 +103,9 @@ def _as_expression(g: Rewriter, scores: Value, product: Value, raw: Expr, extras
     if scores.number is not None:
         return expr.const(scores.number, scores.dtype)
     if scores.fn and _product_behind(g, scores) is product:
-        return Expr(scores.fn, scores.dtype, [_as_expression(g, x, product, raw, extras) for x in scores.inputs])
+        return Expr(
+            scores.fn, scores.dtype, [_as_expression(g, x, product, raw, extras) for x in scores.inputs]
+        )
     extras.append(scores)
     return expr.arg(len(extras), scores.dtype)
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.dims import Dim, at_most
+from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Value
 from tensorkiln.passes.rewriter import Rewriter, Rule, rewrites
 
@@ -40,12 +41,34 @@ def _has_no_layout(x: Value) -> bool:
 @rewrites(p.Map, p.Reduce, p.Norm, p.Softmax, p.Concat, p.Slice, p.Pad)
 def sink_transpose(g: Rewriter, value: Value) -> Value | None:
     """f(transpose(x), y) = transpose(f(x, y')), where y' is y transposed the other way."""
-    orders = {x.op.perm if isinstance(x.op, p.Transpose) else () for x in value.inputs if not _has_no_layout(x)}
+    orders = {
+        x.op.perm if isinstance(x.op, p.Transpose) else () for x in value.inputs if not _has_no_layout(x)
+    }
     if len(orders) != 1 or not (perm := orders.pop()):
         return None
     operands = [g.transpose(x, _unpermuted(range(value.rank), perm)) for x in value.inputs]
     inner = g.add(_before_transpose(value.op, perm), operands, value.dtype, _unpermuted(value.shape, perm))
     return g.transpose(inner, perm)
+
+
+@rewrites(p.Reshape)
+def sink_transpose_through_reshape(g: Rewriter, view: Value) -> Value | None:
+    """A reshape that only joins or splits axes which the transpose kept together can come first."""
+    turned = view.inputs[0]
+    if not isinstance(turned.op, p.Transpose):
+        return None
+    source, runs = turned.inputs[0], dims.matching_runs(turned.shape, view.shape)
+    real = [axis for axis, size in enumerate(source.shape) if size != 1]
+    blocks, position = [], -1
+    for old, new in runs:
+        places = [real.index(axis) for axis in turned.op.perm[old] if axis in real]
+        if places != list(range(min(places, default=0), max(places, default=-1) + 1)):
+            return None
+        position = places[0] if places else position
+        blocks.append((position, range(view.rank)[new]))
+    order = [axis for _, axes in sorted(blocks, key=lambda block: block[0]) for axis in axes]
+    inner = g.add(p.Reshape(), [source], view.dtype, [view.shape[axis] for axis in order])
+    return g.transpose(inner, [order.index(axis) for axis in range(view.rank)])
 
 
 @rewrites(p.Conv)
@@ -58,10 +81,15 @@ def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     x, before = padded.inputs[0], padded.op.before
     after = [total - size - amount for total, size, amount in zip(padded.shape, x.shape, before)]
     amounts = [*before, *after]
-    if any(ends[i] != 0 for ends in (before, after) for i in (0, -1)) or not all(at_most(0, n) for n in amounts):
+    if any(ends[i] != 0 for ends in (before, after) for i in (0, -1)) or not all(
+        dims.at_most(0, n) for n in amounts
+    ):
         return None
     window = replace(window, before=tuple(a + b for a, b in zip(window.before, before[1:])))
     return g.add(p.Conv(window, conv.op.groups), [x, w], conv.dtype, conv.shape)
+
+
+RULES = (sink_transpose, sink_transpose_through_reshape, fold_pad_into_conv)
 
 
 def pad_thin_inputs(alignment: int) -> Rule:

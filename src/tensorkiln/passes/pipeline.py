@@ -10,7 +10,7 @@ def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alig
     """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm` left."""
     graph = rewrite(graph, *simplify.RULES)
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
-    graph = rewrite(graph, *simplify.RULES, layout.sink_transpose, layout.fold_pad_into_conv)
+    graph = rewrite(graph, *simplify.RULES, *layout.RULES)
     graph = rewrite(graph, *simplify.RULES, *weights.FOLD)
     graph = weights.merge_sibling_products(graph)
     graph = rewrite(graph, *simplify.RULES, *composites.EXPAND, layout.pad_thin_inputs(channel_alignment))

@@ -38,7 +38,11 @@ class _Narrower(Rewriter):
         # The copy serves every user only if all of the tensor is narrowed, and not just a slice of it.
         self._whole = {x for value in graph.values for x in _narrowed_operands(value)}
         for value in reversed(graph.values):
-            if value in self._whole and value in self._passed_on and not isinstance(value.op, p.Slice | p.Pool):
+            if (
+                value in self._whole
+                and value in self._passed_on
+                and not isinstance(value.op, p.Slice | p.Pool)
+            ):
                 self._whole.update(value.inputs)
         self._whole = {x for x in self._whole - roots if x.inputs and not x.static}
         self._narrow: dict[Value, Value] = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Graph, Origin, Value, unmoved
-from tensorkiln.ir.primitives import Map, Op
+from tensorkiln.ir.primitives import Map, Op, View
 from tensorkiln.ir.signature import NO_BAD_INDEX
 from tensorkiln.ir.types import DType
 
@@ -54,7 +54,9 @@ class Rewriter(Builder):
                 return result
         return value
 
-    def like(self, value: Value, *inputs: Value, dtype: DType | None = None, shape: Sequence[Dim] = ()) -> Value:
+    def like(
+        self, value: Value, *inputs: Value, dtype: DType | None = None, shape: Sequence[Dim] = ()
+    ) -> Value:
         """The primitive of `value` on other inputs."""
         return self.add(value.op, inputs, value.dtype if dtype is None else dtype, shape or value.shape)
 
@@ -94,7 +96,8 @@ def _adopt_orphans(before: Graph, after: Graph, new: dict[Value, Value]) -> None
         for x in old.inputs:
             orphans |= pending.pop(x, set())
         heir = unmoved(new[old])
-        if heir in live and heir.inputs:
+        # A view that vanished is now part of whatever reads it.
+        if heir in live and heir.inputs and not (isinstance(old.op, View) and before.users[old]):
             heir.origins |= orphans
         else:
             pending[old] = orphans

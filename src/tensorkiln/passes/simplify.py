@@ -48,7 +48,9 @@ def reshape_before_repeating(g: Rewriter, view: Value) -> Value | None:
     """Adding or dropping axes of size 1 commutes with a broadcast."""
     inner = view.inputs[0]
     kept = [axis for axis, size in enumerate(inner.shape) if size != 1]
-    if not isinstance(inner.op, p.Broadcast) or [inner.shape[i] for i in kept] != [n for n in view.shape if n != 1]:
+    if not isinstance(inner.op, p.Broadcast) or [inner.shape[i] for i in kept] != [
+        n for n in view.shape if n != 1
+    ]:
         return None
     sizes = iter(inner.inputs[0].shape[axis] for axis in kept)
     source = g.reshape(inner.inputs[0], [1 if size == 1 else next(sizes) for size in view.shape])

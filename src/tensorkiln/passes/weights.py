@@ -102,7 +102,9 @@ class _SiblingMerger(Rewriter):
         weights = [self._copy(product.inputs[1]) for product, _ in family]
         merged = self.matmul(self._copies[family[position][0].inputs[0]], self.concat(weights, 1))
         if old.fn:
-            biases = [_channel_vector(self, self._copy(_bias(end, product) or end)) for product, end in family]
+            biases = [
+                _channel_vector(self, self._copy(_bias(end, product) or end)) for product, end in family
+            ]
             merged = merged + self.concat([bias for bias in biases if bias], 0)
         start = sum(weight.shape[1] for weight in weights[:position])
         self._copies[old] = self.narrow(merged, old.rank - 1, start, old.shape[-1])

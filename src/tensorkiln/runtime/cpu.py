@@ -33,7 +33,9 @@ class _Memory:
 class _Job:
     """Steps as the tables that the pool walks. Only the addresses of inputs and results change later."""
 
-    def __init__(self, owner: CpuExecutor, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes) -> None:
+    def __init__(
+        self, owner: CpuExecutor, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes
+    ) -> None:
         self.pool, blocks = owner.pool, owner.plan.blocks
         words: list[int] = []
         rows, holes = [], []
@@ -53,7 +55,9 @@ class _Job:
         self._steps[:, StepField.ARGUMENTS] += self._arguments.ctypes.data
         self._threads = self.pool.threads if (self._steps[:, StepField.CHUNKS] > 1).any() else 1
         self._counters = _Memory(8 * COUNTER_WORDS * (self._threads + 1) * len(steps))
-        self._table = np.array([len(steps), self._threads, self._steps.ctypes.data, self._counters.address], np.int64)
+        self._table = np.array(
+            [len(steps), self._threads, self._steps.ctypes.data, self._counters.address], np.int64
+        )
         self._address = self._table.ctypes.data
 
     def point_at(self, arrays: Sequence[Array]) -> None:

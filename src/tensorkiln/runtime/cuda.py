@@ -63,19 +63,34 @@ class CudaExecutor(Executor):
         memory = Memory(nbytes)
         return memory, {block: memory.address + offset for block, offset in offsets.items()}
 
-    def enqueue(self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes, stream: Stream) -> None:
+    def enqueue(
+        self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes, stream: Stream
+    ) -> None:
         config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        config.hStream, config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ = stream.handle, 1, 1, 1, 1
+        config.hStream, config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ = (
+            stream.handle,
+            1,
+            1,
+            1,
+            1,
+        )
         for step in steps:
             if (tasks := dims.resolve(step.tasks, sizes)) <= 0:
                 continue
             code = self.code[step.code]
             # Triton's kernels take two more pointers, to scratch memory that ours never use.
-            words = [*(addresses[block] for block in step.reads + step.writes), *(sizes[s] for s in step.symbols), 0, 0]
+            words = [
+                *(addresses[block] for block in step.reads + step.writes),
+                *(sizes[s] for s in step.symbols),
+                0,
+                0,
+            ]
             values = (ctypes.c_uint64 * len(words))(*words)
-            pointers = (ctypes.c_uint64 * len(words))(*(ctypes.addressof(values) + 8 * i for i in range(len(words))))
+            pointers = (ctypes.c_uint64 * len(words))(
+                *(ctypes.addressof(values) + 8 * i for i in range(len(words)))
+            )
             config.gridDimX, config.blockDimX, config.sharedMemBytes = tasks, code.threads, code.shared_bytes
             call(driver.cuLaunchKernelEx, config, self._functions[step.code], ctypes.addressof(pointers), 0)
             # From the second on, a kernel may start early: it waits by itself before it touches memory.
@@ -113,12 +128,16 @@ class _CudaContext(Context):
         sizes = plan.signature.bind(key)
         shapes = Shapes.of(plan, sizes)
         offsets, nbytes = plan.layout(plan.numbers("input", "result", "scratch"), sizes)
-        input_bytes, result_bytes = (plan.layout(plan.numbers(kind), sizes)[1] for kind in ("input", "result"))
+        input_bytes, result_bytes = (
+            plan.layout(plan.numbers(kind), sizes)[1] for kind in ("input", "result")
+        )
         if nbytes > self._memory.nbytes or input_bytes + result_bytes > self._pinned.nbytes:
             self._bound.clear()
             self._memory = Memory(max(nbytes, self._memory.nbytes))
             self._pinned = PinnedMemory(max(input_bytes + result_bytes, self._pinned.nbytes))
-        addresses = self._executor.addresses | {b: self._memory.address + offset for b, offset in offsets.items()}
+        addresses = self._executor.addresses | {
+            b: self._memory.address + offset for b, offset in offsets.items()
+        }
 
         def staged(kind: Kind, forms: Sequence[tuple[tuple[int, ...], Any]]) -> dict[int, Array]:
             numbered = ((plan.blocks[block].number, offsets[block]) for block in plan.numbers(kind))
@@ -142,7 +161,13 @@ class _CudaContext(Context):
         bound = self._bind(inputs)
         for number, staged in bound.inputs.items():
             staged[...] = inputs[number]
-        call(driver.cuMemcpyHtoDAsync, self._memory.address, self._pinned.address, bound.input_bytes, self._stream.handle)
+        call(
+            driver.cuMemcpyHtoDAsync,
+            self._memory.address,
+            self._pinned.address,
+            bound.input_bytes,
+            self._stream.handle,
+        )
         return bound
 
     def run(self, inputs: Sequence[Array]) -> tuple[Shapes, list[Array]]:

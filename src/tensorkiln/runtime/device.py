@@ -68,13 +68,23 @@ def current() -> Device:
     try:
         call(driver.cuInit, 0)
     except Error as error:
-        raise Error(f"the NVIDIA driver does not start: {error}\nCheck nvidia-smi, or use --target cpu.") from error
+        raise Error(
+            f"the NVIDIA driver does not start: {error}\nCheck nvidia-smi, or use --target cpu."
+        ) from error
     if (version := call(driver.cuDriverGetVersion)) < 12030:
-        raise Error(f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}\nUpdate it to 12.3 or later.")
+        raise Error(
+            f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}\nUpdate it to 12.3 or later."
+        )
     device = call(driver.cuDeviceGet, 0)
 
     def attribute(name: str) -> int:
-        return int(call(driver.cuDeviceGetAttribute, driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+        return int(
+            call(
+                driver.cuDeviceGetAttribute,
+                getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                device,
+            )
+        )
 
     return Device(
         name=call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
@@ -98,7 +108,7 @@ class PinnedMemory:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.address = nbytes, int(call(driver.cuMemAllocHost, max(nbytes, 1)))
-        self.bytes: Array = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(self.address), np.uint8)
+        self.bytes: Array = np.asarray((ctypes.c_ubyte * nbytes).from_address(self.address), np.uint8)
         current().release_with(self, driver.cuMemFreeHost, self.address)
 
 
@@ -116,7 +126,11 @@ class Graph:
 
     def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
         self._stream = stream
-        call(driver.cuStreamBeginCapture, stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        call(
+            driver.cuStreamBeginCapture,
+            stream.handle,
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+        )
         try:
             enqueue()
         finally:
@@ -135,7 +149,9 @@ class Graph:
             self.launch()
             call(driver.cuEventRecord, event, self._stream.handle)
         self._stream.wait()
-        seconds = [call(driver.cuEventElapsedTime, start, end) / 1000 for start, end in itertools.pairwise(events)]
+        seconds = [
+            call(driver.cuEventElapsedTime, start, end) / 1000 for start, end in itertools.pairwise(events)
+        ]
         for event in events:
             call(driver.cuEventDestroy, event)
         return seconds

@@ -30,7 +30,8 @@ _PREFIX = struct.Struct("<8sII")
 _SIZES = struct.Struct("<QQ")
 _HEADER_START = _PREFIX.size + _SIZES.size
 _RECORDS = {
-    kind.__name__: kind for kind in (Program, Plan, Block, Step, Code, Signature, TensorSpec, Requirement, IndexCheck)
+    kind.__name__: kind
+    for kind in (Program, Plan, Block, Step, Code, Signature, TensorSpec, Requirement, IndexCheck)
 }
 
 
@@ -59,7 +60,9 @@ def write(program: Program, path: PathLike) -> None:
                 return {"is": "symbol", "of": [value.name, value.low, value.high, value.typical]}
             case dims.Call():
                 return {"is": "call", "of": [value.fn, value.a, value.b]}
-        return {"is": type(value).__name__} | {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        return {"is": type(value).__name__} | {
+            f.name: getattr(value, f.name) for f in dataclasses.fields(value)
+        }
 
     text = json.dumps(program, default=encode, separators=(",", ":")).encode()
     header = text.ljust(aligned(_HEADER_START + len(text)) - _HEADER_START)
@@ -84,16 +87,23 @@ def read(path: PathLike) -> Program:
     try:
         with Path(path).open("rb") as file:
             if file.read(len(MAGIC)) != MAGIC:
-                raise Error(f"{path} is not a tensorkiln engine\nMake one with: tensorkiln build MODEL.onnx -o FILE")
+                raise Error(
+                    f"{path} is not a tensorkiln engine\nMake one with: tensorkiln build MODEL.onnx -o FILE"
+                )
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}\nGive the path of an engine file.") from error
     damaged = Error(f"{path} is truncated or damaged\nCopy it again, or rebuild it from the model.")
     if len(content) < _HEADER_START:
         raise damaged
-    (_, version, checksum), (size, header_size) = _PREFIX.unpack_from(content), _SIZES.unpack_from(content, _PREFIX.size)
+    (_, version, checksum), (size, header_size) = (
+        _PREFIX.unpack_from(content),
+        _SIZES.unpack_from(content, _PREFIX.size),
+    )
     if version != VERSION:
-        raise Error(f"{path} has format version {version}, and this release reads {VERSION}\nUpgrade tensorkiln.")
+        raise Error(
+            f"{path} has format version {version}, and this release reads {VERSION}\nUpgrade tensorkiln."
+        )
     if size != len(content) or checksum != zlib.crc32(content[_PREFIX.size :]):
         raise damaged
     blobs = content[_HEADER_START + header_size :]
@@ -116,7 +126,9 @@ def read(path: PathLike) -> Program:
                 return dims.Call(*fields["of"])
         return _RECORDS[kind](**fields)
 
-    program: Program = json.loads(bytes(content[_HEADER_START : _HEADER_START + header_size]), object_hook=decode)
+    program: Program = json.loads(
+        bytes(content[_HEADER_START : _HEADER_START + header_size]), object_hook=decode
+    )
     return program
 
 

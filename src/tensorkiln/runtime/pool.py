@@ -68,7 +68,9 @@ class Pool:
         self._library = Library([driver])
         self._state = np.zeros(PoolField.SIZE, np.int64)
         self.address = self._state.ctypes.data
-        self.run: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._library.address("tensorkiln_run"))
+        self.run: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
+            self._library.address("tensorkiln_run")
+        )
         self.threads = host.thread_count()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)

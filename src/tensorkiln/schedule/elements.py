@@ -28,7 +28,9 @@ class Elements:
         self.known: dict[tuple[Value, Shape, Guards], Expr] = {}
 
     def buffer(self, value: Value) -> Buffer:
-        return self.buffers.setdefault(value, Buffer(len(self.buffers), value.dtype, value.size, value.static))
+        return self.buffers.setdefault(
+            value, Buffer(len(self.buffers), value.dtype, value.size, value.static)
+        )
 
     def read(self, value: Value, index: Sequence[Dim], guards: Guards = ()) -> Expr:
         """`index` is valid wherever all `guards` are at least zero; elsewhere no memory is touched."""
@@ -71,7 +73,9 @@ class Elements:
             case p.Gather(sources):
                 lookups = (self.read(x, index, guards) for x in inputs[1:])
                 pairs = list(zip(sources, inputs[0].shape))
-                source = [_lookup(next(lookups), size) if axis is None else index[axis] for axis, size in pairs]
+                source = [
+                    _lookup(next(lookups), size) if axis is None else index[axis] for axis, size in pairs
+                ]
                 not_empty = expr.undecided(size - 1 for axis, size in pairs if axis is None)
                 return self.read(inputs[0], source, guards + not_empty)
         raise AssertionError(f"{op} cannot be computed inside a load")
@@ -91,7 +95,10 @@ def _source_index(view: Value, index: Shape) -> Sequence[Dim]:
         case p.Broadcast():
             # A symbolic size may turn out to be 1 or to be the full size. The minimum serves both.
             sizes = zip(index, source.shape, view.shape)
-            return [i if have == want else 0 if have == 1 else dims.minimum(i, have - 1) for i, have, want in sizes]
+            return [
+                i if have == want else 0 if have == 1 else dims.minimum(i, have - 1)
+                for i, have, want in sizes
+            ]
     return dims.reindex(index, view.shape, source.shape)
 
 

@@ -66,7 +66,11 @@ class Group:
         ours, theirs = self.anchor, value
         if not isinstance(ours.op, p.Reduce) or not isinstance(theirs.op, p.Reduce) or len(self.members) > 16:
             return False
-        return (ours.op.axes, ours.inputs[0].shape, ours.static) == (theirs.op.axes, theirs.inputs[0].shape, theirs.static)
+        return (ours.op.axes, ours.inputs[0].shape, ours.static) == (
+            theirs.op.axes,
+            theirs.inputs[0].shape,
+            theirs.static,
+        )
 
     def index_of(self, value: Value) -> Shape | None:
         """The index that `value` would have as a member, if it can be one."""
@@ -126,7 +130,11 @@ class Fusion:
                 if ready and (index := group.index_of(value)) is not None:
                     group.members[value], self.group_of[value] = index, group
                     continue
-            if self.groups and latest < len(self.groups) - 1 and (last := self.groups[-1]).reduces_like(value):
+            if (
+                self.groups
+                and latest < len(self.groups) - 1
+                and (last := self.groups[-1]).reduces_like(value)
+            ):
                 last.members[value], self.group_of[value] = last.members[last.anchor], last
                 self.latest[value] = len(self.groups) - 1
             elif isinstance(value.op, _ANCHORS):

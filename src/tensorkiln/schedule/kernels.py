@@ -71,7 +71,9 @@ class _Scheduler:
         self.kernels: list[Kernel] = []
         self.computing = {o for v in fusion.order if not v.static and not _only_moves(v) for o in v.origins}
         # A loose value that is stored runs as soon as the last group that it needs has.
-        after: dict[int, list[tuple[Value, Value]]] = {position: [] for position in range(-1, len(fusion.groups))}
+        after: dict[int, list[tuple[Value, Value]]] = {
+            position: [] for position in range(-1, len(fusion.groups))
+        }
         for value in fusion.order:
             if is_assembled(value):
                 for part in dict.fromkeys(value.inputs):
@@ -162,7 +164,9 @@ class _Scheduler:
             self._add_copy(w, w)
         a = elements.padded(x, (*pixel, channel // (anchor.shape[-1] // op.groups)), 0)
         b = elements.read(w, (*_index(taps), 0, channel))
-        return self._loops(group, elements, expr.reduce("dot", taps, a.cast(anchor.dtype), b.cast(anchor.dtype)), taps)
+        return self._loops(
+            group, elements, expr.reduce("dot", taps, a.cast(anchor.dtype), b.cast(anchor.dtype)), taps
+        )
 
     def _matmul(self, group: Group, elements: Elements) -> Contraction:
         (x, w), (*batch, m, n) = group.anchor.inputs, group.axes
@@ -190,7 +194,13 @@ class _Scheduler:
         return self._contraction(group, elements, a, b, roles, channel)
 
     def _contraction(
-        self, group: Group, elements: Elements, a: Expr, b: Expr, roles: Sequence[Sequence[Axis]], last: Dim | None = None
+        self,
+        group: Group,
+        elements: Elements,
+        a: Expr,
+        b: Expr,
+        roles: Sequence[Sequence[Axis]],
+        last: Dim | None = None,
     ) -> Contraction:
         (batch, m, n, tap, k), values = _merged_roles(("b", "m", "n", "t", "k"), roles)
         if last is not None:
@@ -224,9 +234,13 @@ def _window_index(window: p.Window, axes: Sequence[Axis], taps: Sequence[Axis]) 
     return (axes[0].dim, *(i.dim * step + t.dim * gap - before for i, t, step, gap, before in spatial))
 
 
-def _merged_roles(names: Sequence[str], roles: Sequence[Sequence[Axis]]) -> tuple[tuple[Axis, ...], dict[Axis, Dim]]:
+def _merged_roles(
+    names: Sequence[str], roles: Sequence[Sequence[Axis]]
+) -> tuple[tuple[Axis, ...], dict[Axis, Dim]]:
     wholes = [merged(name, axes) for name, axes in zip(names, roles)]
-    return tuple(axis for axis, _ in wholes), {old: new for _, values in wholes for old, new in values.items()}
+    return tuple(axis for axis, _ in wholes), {
+        old: new for _, values in wholes for old, new in values.items()
+    }
 
 
 def _coalesced(stage: Loops) -> Loops:

@@ -16,7 +16,9 @@ def choose_target(name: str | None, fall_back: bool = True) -> Target:
             if not fall_back:
                 raise
             reason = str(error).splitlines()[0]
-            logging.getLogger("tensorkiln").warning("using the CPU, because the GPU is not usable: %s", reason)
+            logging.getLogger("tensorkiln").warning(
+                "using the CPU, because the GPU is not usable: %s", reason
+            )
     family, _, variant = str(name or "cpu").partition(":")
     if family == "cpu":
         from tensorkiln.targets.cpu.target import Cpu
@@ -27,4 +29,6 @@ def choose_target(name: str | None, fall_back: bool = True) -> Target:
         from tensorkiln.targets.cuda.target import Cuda
 
         return Cuda.named(variant or None)
-    raise Error(f"unknown target {name!r}\nChoose cpu, cuda, or one kind of them such as cpu:avx2 or cuda:sm_87.")
+    raise Error(
+        f"unknown target {name!r}\nChoose cpu, cuda, or one kind of them such as cpu:avx2 or cuda:sm_87."
+    )

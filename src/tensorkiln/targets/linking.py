@@ -82,7 +82,9 @@ def link(
     place("input", boundary.inputs)
     place("result", boundary.results)
     place("weight", weights)
-    place("derived", list(dict.fromkeys(t for _, _, used in phases[False] for t in used if t in made_in_setup)))
+    place(
+        "derived", list(dict.fromkeys(t for _, _, used in phases[False] for t in used if t in made_in_setup))
+    )
     share("staging", static=True)
     share("scratch", static=False)
 
@@ -103,7 +105,9 @@ def link(
 
     setup, steps = (tuple(step(*entry) for entry in phases[static]) for static in (True, False))
     plan = Plan(target.name, precision, boundary.signature, tuple(blocks), setup, steps)
-    stored = tuple((name, np.require(a, requirements="CA")) for name, a in (boundary.weights[w] for w in weights))
+    stored = tuple(
+        (name, np.require(a, requirements=["C", "A"])) for name, a in (boundary.weights[w] for w in weights)
+    )
     return Program(plan, tuple(numbers), stored, driver)
 
 

@@ -45,7 +45,12 @@ class Tuner:
                 contested.remove(stage)
 
         timed = set(contested)
-        self._compile(launch for s, field in fields.items() for c in (field if s in timed else field[:1]) for launch in c)
+        self._compile(
+            launch
+            for s, field in fields.items()
+            for c in (field if s in timed else field[:1])
+            for launch in c
+        )
         chosen = {}
         for stage, field in fields.items():
             if stage not in timed:
@@ -57,7 +62,9 @@ class Tuner:
         return chosen
 
     def _key(self, stage: Stage) -> str:
-        return digest("winner", self.toolchain, self.device, stage, [self.sizes[s.name] for s in stage.symbols])
+        return digest(
+            "winner", self.toolchain, self.device, stage, [self.sizes[s.name] for s in stage.symbols]
+        )
 
     def _cached_code(self, key: str) -> Code | None:
         entry = self.cache.get(digest("code", self.toolchain, key))
@@ -92,7 +99,9 @@ class Tuner:
         trial = Trial(kernel.stage, self.sizes)
 
         def load(candidate: Candidate) -> Context:
-            program = link([Placed(candidate, trial.tensors)], trial.boundary, self.code, self.target, self.driver)
+            program = link(
+                [Placed(candidate, trial.tensors)], trial.boundary, self.code, self.target, self.driver
+            )
             return executor_for(program).context()
 
         contexts = [load(candidate) for candidate in field]
@@ -110,4 +119,6 @@ class Tuner:
 
 def _failure(kernel: Kernel, what: str) -> Error:
     nodes = ", ".join(f"'{origin.name}' ({origin.op_type})" for origin in kernel.origins[:5])
-    return Error(f"no tactic for the kernel of {nodes} {what}\nThis is a fault in tensorkiln: please report it.")
+    return Error(
+        f"no tactic for the kernel of {nodes} {what}\nThis is a fault in tensorkiln: please report it."
+    )

@@ -20,7 +20,9 @@ _POINTS = 48
 def _made_up(buffer: Buffer, size: int, rng: np.random.Generator) -> Array:
     """Small multiples of 1/8, whose sums are exact in any order, so that rounding cannot hide a fault."""
     numbers = rng.integers(-4, 5, min(size, 65521), np.int8)
-    values = numbers / 8 if is_float(buffer.dtype) else numbers > 0 if buffer.dtype == BOOL else np.abs(numbers)
+    values = (
+        numbers / 8 if is_float(buffer.dtype) else numbers > 0 if buffer.dtype == BOOL else np.abs(numbers)
+    )
     return np.resize(values.astype(buffer.dtype), size)
 
 
@@ -65,9 +67,13 @@ class Trial:
                 found = results[self.stage.writes.index(store.buffer)][own.position(store.offset)]
                 expected, exact = own(store.value).astype(F64), wide(store.value).astype(F64)
                 tolerance = 5e-3 if rounds else 1e-4
-                floor = tolerance * np.abs(exact[np.isfinite(exact)]).mean() if np.isfinite(exact).any() else 0.0
+                floor = (
+                    tolerance * np.abs(exact[np.isfinite(exact)]).mean() if np.isfinite(exact).any() else 0.0
+                )
                 # Where the precision alone changes the answer, there is no one right answer.
                 settled = np.isclose(expected, exact, tolerance / 4, floor / 4, equal_nan=True)
-                if (settled & ~np.isclose(found.astype(F64), expected, tolerance, floor, equal_nan=True)).any():
+                if (
+                    settled & ~np.isclose(found.astype(F64), expected, tolerance, floor, equal_nan=True)
+                ).any():
                     return False
         return True

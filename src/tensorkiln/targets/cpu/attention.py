@@ -100,27 +100,35 @@ class _Task:
                 row = self.scope.at({stage.axes[1]: query}).tail(stage.depth, self.lanes, part)(stage.q)
                 f.store(f.splat(row, self.lanes), f.address(square, self.vector, lane))
             rows = [f.load(f.address(square, self.vector, lane), self.vector) for lane in range(self.lanes)]
-            for lane, column in enumerate(f.transpose(rows)):
-                f.store(column, self._cell(self.queries, part * self.lanes + lane, v))
+            for line, column in enumerate(f.transpose(rows)):
+                f.store(column, self._cell(self.queries, part * self.lanes + line, v))
 
-    def _rows_of(self, operand: expr.Expr, axis: Axis, row: Int, along: Axis, start: Integer) -> tuple[list[V], Int]:
+    def _rows_of(
+        self, operand: expr.Expr, axis: Axis, row: Int, along: Axis, start: Integer
+    ) -> tuple[list[V], Int]:
         """Pointers to a tile's rows of K or V, repeating the last, and the step between their elements."""
         offset, last = operand.indices[0], self.scope.position(axis.extent) - 1
         scopes = (self.scope.at({axis: (row + r).min(last), along: start}) for r in range(self.rows))
-        return [scope.pointer(operand.data, offset) for scope in scopes], self.scope.position(stride(offset, along) or 0)
+        return [scope.pointer(operand.data, offset) for scope in scopes], self.scope.position(
+            stride(offset, along) or 0
+        )
 
     def _multiply_keys(self, first: Int, count: Int) -> None:
         stage = self.stage
         with self.f.loop(0, count, self.rows) as row:
             tile = Tile(self.f, self.rows, self.vectors, self.lanes)
-            tile.accumulate(*self._rows_of(stage.k, stage.key, first + row, stage.depth, 0), self.queries, self.depth)
+            tile.accumulate(
+                *self._rows_of(stage.k, stage.key, first + row, stage.depth, 0), self.queries, self.depth
+            )
             tile.store(self._cell(self.scores, row, 0))
 
     def _softmax(self, first: Int, count: Int, v: Int) -> None:
         """Turns one vector of queries' scores into weights relative to the highest score so far."""
         f, stage, apply = self.f, self.stage, self.scope.apply
         # The last task may have vectors with no query in them at all. They repeat the last that has.
-        queries = self.scope.tail(stage.axes[1], self.lanes, (self.first_vector + v).min(self.last_query // self.lanes))
+        queries = self.scope.tail(
+            stage.axes[1], self.lanes, (self.first_vector + v).min(self.last_query // self.lanes)
+        )
         peak = Variable(f, old_peak := f.load(self._cell(self.peaks, 0, v), self.vector))
         with f.loop(0, count) as row:
             point = queries.at({stage.key: first + row})
@@ -131,7 +139,9 @@ class _Task:
             peak.set(f.select(f.b.fcmp_ordered(">", score, peak.get()), score, peak.get()))
         f.store(peak.get(), self._cell(self.peaks, 0, v))
         # While every score is -inf, subtracting the peak would make NaN of weights that are zero.
-        shift = f.select(f.b.fcmp_ordered("==", peak.get(), self._filled(-math.inf)), self._filled(0), peak.get())
+        shift = f.select(
+            f.b.fcmp_ordered("==", peak.get(), self._filled(-math.inf)), self._filled(0), peak.get()
+        )
         decay = apply("exp", F32, f.b.fsub(old_peak, shift))
         f.store(decay, self._cell(self.decays, 0, v))
         total = Variable(f, self._filled(0))
@@ -157,7 +167,10 @@ class _Task:
         kept = f.b.fcmp_ordered(">", total, self._filled(0)) if stage.zero_nan else keys.compare(">", 0)
         scale, square = f.b.fdiv(self._filled(1), total), f.stack(self.vector, self.lanes)
         with f.loop(0, -(-self.width // self.lanes)) as part:
-            sums = (f.load(self._cell(self.output, part * self.lanes + i, v), self.vector) for i in range(self.lanes))
+            sums = (
+                f.load(self._cell(self.output, part * self.lanes + i, v), self.vector)
+                for i in range(self.lanes)
+            )
             rows = f.transpose([f.select(kept, f.b.fmul(row, scale), self._filled(0)) for row in sums])
             for lane, row in enumerate(rows):
                 f.store(row, f.address(square, self.vector, lane))

@@ -121,8 +121,13 @@ class Tiled:
                 with f.loop(0, tap_count) as tap:
                     here = scope.at({stage.tap: first_tap + tap, stage.k: first_k})
                     # Rows past the end repeat the last one, and their sums are never used.
-                    rows = [self._row(stage, here.at({m: (row + r).min(height - 1)}), lines) for r in range(self.rows)]
-                    ahead = f.address(upcoming, I8, ((row - top) // self.rows * tap_count + tap) * count * share)
+                    rows = [
+                        self._row(stage, here.at({m: (row + r).min(height - 1)}), lines)
+                        for r in range(self.rows)
+                    ]
+                    ahead = f.address(
+                        upcoming, I8, ((row - top) // self.rows * tap_count + tap) * count * share
+                    )
                     tile.accumulate(
                         rows,
                         scope.position(stride(stage.a.indices[0], stage.k) or 0),
@@ -132,7 +137,10 @@ class Tiled:
                     )
                 tile.store(stored)
 
-                with f.b.if_then(slab.compare("==", last_slab)), f.loop(row, (row + self.rows).min(bottom)) as r:
+                with (
+                    f.b.if_then(slab.compare("==", last_slab)),
+                    f.loop(row, (row + self.rows).min(bottom)) as r,
+                ):
                     first = panel * self.vectors
                     for point in scope.at({m: r}).vectors(n, self.lanes, first, self.vectors):
                         offset = (r - top) * self.columns + (point.block - first) * self.lanes

@@ -30,7 +30,9 @@ class _Native(Function):
 
     def update(self, operation: str, table: V, number: Integer, value: Integer) -> Int:
         """Atomically; returns what was there before."""
-        return self.integer(self.b.atomic_rmw(operation, self.word(table, number), self.integer(value).value, "seq_cst"))
+        return self.integer(
+            self.b.atomic_rmw(operation, self.word(table, number), self.integer(value).value, "seq_cst")
+        )
 
     def pause(self) -> None:
         if self.module.triple.startswith("x86"):
@@ -58,7 +60,9 @@ def _work(module: V) -> V:
         step = f.word(f.follow(job, JobField.STEPS), number * len(StepField))
         done = f.word(f.follow(job, JobField.COUNTERS), number * (threads + 1) * COUNTER_WORDS)
         tasks, chunks = f.read(step, StepField.TASKS), f.read(step, StepField.CHUNKS)
-        kernel = f.b.inttoptr(f.read(step, StepField.FUNCTION).value, ir.FunctionType(VOID, KERNEL_PARAMETERS).as_pointer())
+        kernel = f.b.inttoptr(
+            f.read(step, StepField.FUNCTION).value, ir.FunctionType(VOID, KERNEL_PARAMETERS).as_pointer()
+        )
         finished = Variable(f, I64(0))
         with f.loop(me, me + threads) as turn:
             owner = turn % threads

@@ -51,7 +51,9 @@ class Int:
         self.f, self.value = f, ir.Constant(I64, value) if isinstance(value, int) else value
 
     def _binary(self, name: str, other: Integer, **options: Any) -> Int:
-        return Int(self.f, getattr(self.f.b, name)(*self.f.alike(self.value, self.f.integer(other).value), **options))
+        return Int(
+            self.f, getattr(self.f.b, name)(*self.f.alike(self.value, self.f.integer(other).value), **options)
+        )
 
     def __add__(self, other: Integer) -> Int:
         return self if other == 0 else self._binary("add", other, flags=["nsw"])
@@ -178,7 +180,11 @@ class Function:
         return [self.splat(value, width) for value in values]
 
     def select(self, condition: V, a: V, b: V) -> V:
-        return self.b.select(*self.alike(condition, a, b)) if width_of(condition) else self.b.select(condition, *self.alike(a, b))
+        return (
+            self.b.select(*self.alike(condition, a, b))
+            if width_of(condition)
+            else self.b.select(condition, *self.alike(a, b))
+        )
 
     def both(self, *conditions: V | None) -> V | None:
         """The conjunction of the conditions that are not None."""
@@ -196,7 +202,9 @@ class Function:
         """Lanes outside `mask` are zero. A vector of addresses gathers."""
         if mask is None and not width_of(pointer):
             return self.b.load(pointer, typ=kind, align=1)
-        name = f"llvm.masked.{'gather' if width_of(pointer) else 'load'}.{suffix(kind)}.{suffix(pointer.type)}"
+        name = (
+            f"llvm.masked.{'gather' if width_of(pointer) else 'load'}.{suffix(kind)}.{suffix(pointer.type)}"
+        )
         return self.call(name, kind, pointer, I32(1), self._mask(mask, kind.count), ir.Constant(kind, None))
 
     def store(self, value: V, pointer: V, mask: V | None = None) -> None:

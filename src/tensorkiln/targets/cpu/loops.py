@@ -30,7 +30,9 @@ class Vectorised:
     def candidates(cls, stage: Loops, isa: Isa, sizes: Sizes) -> Iterator[Vectorised]:
         def scattered(number: int) -> int:
             axis = stage.axes[number]
-            accesses = [n.indices[0] for n in stage.nodes if n.op == "load"] + [s.offset for s in stage.stores]
+            accesses = [n.indices[0] for n in stage.nodes if n.op == "load"] + [
+                s.offset for s in stage.stores
+            ]
             return sum(stride(offset, axis) not in (0, 1) for offset in accesses)
 
         extents = dims.resolve_shape([axis.extent for axis in stage.axes], sizes)
@@ -54,7 +56,10 @@ class Vectorised:
 
     def _extents(self, stage: Loops) -> list[Dim]:
         axes, lane, vectors = self._cut(stage)
-        return [*(axis.extent for axis in axes), dims.ceildiv(lane.extent, vectors * self.width) if lane else 1]
+        return [
+            *(axis.extent for axis in axes),
+            dims.ceildiv(lane.extent, vectors * self.width) if lane else 1,
+        ]
 
     def tasks(self, stage: Loops) -> Dim:
         return dims.product(self._extents(stage))

@@ -12,7 +12,9 @@ class Tile:
 
     def __init__(self, f: Function, rows: int, vectors: int, lanes: int) -> None:
         self.f, self.lanes, self.columns, self.vector = f, lanes, vectors * lanes, ir.VectorType(FLOAT, lanes)
-        self.sums = [[Variable(f, ir.Constant(self.vector, None)) for _ in range(vectors)] for _ in range(rows)]
+        self.sums = [
+            [Variable(f, ir.Constant(self.vector, None)) for _ in range(vectors)] for _ in range(rows)
+        ]
 
     def _cells(self, memory: V) -> list[tuple[Variable, int, V]]:
         return [
@@ -32,13 +34,20 @@ class Tile:
             self.f.store(total.get(), address)
 
     def accumulate(
-        self, rows: Sequence[V], step: Integer, panel: V, count: Integer, also: Callable[[Int], None] | None = None
+        self,
+        rows: Sequence[V],
+        step: Integer,
+        panel: V,
+        count: Integer,
+        also: Callable[[Int], None] | None = None,
     ) -> None:
         """Adds the sum over k < count of rows[r][k * step] * panel[k]. `also` emits more into that loop."""
         f = self.f
         with f.loop(0, count) as k:
             line = f.address(panel, FLOAT, k * self.columns)
-            weights = [f.load(f.address(line, FLOAT, v), self.vector) for v in range(0, self.columns, self.lanes)]
+            weights = [
+                f.load(f.address(line, FLOAT, v), self.vector) for v in range(0, self.columns, self.lanes)
+            ]
             if also:
                 also(k)
             for row, sums in zip(rows, self.sums):

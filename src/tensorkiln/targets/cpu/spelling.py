@@ -18,7 +18,7 @@ from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Store, stride
-from tensorkiln.ir.types import BOOL, F16, F32, F64, DType, identity_of, is_float, is_signed
+from tensorkiln.ir.types import BOOL, F16, F32, F64, identity_of, is_float, is_signed
 from tensorkiln.targets import approximations
 from tensorkiln.targets.cpu.emit import (
     I8,
@@ -91,7 +91,13 @@ def _library(name: str) -> Callable[..., V]:
 def _comparison(relation: str) -> Callable[..., V]:
     def spell(s: LlvmSpeller, node: Expr, a: V, b: V) -> V:
         dtype, builder = node.args[0].dtype, s.f.b
-        kind = builder.fcmp_ordered if is_float(dtype) else builder.icmp_signed if is_signed(dtype) else builder.icmp_unsigned
+        kind = (
+            builder.fcmp_ordered
+            if is_float(dtype)
+            else builder.icmp_signed
+            if is_signed(dtype)
+            else builder.icmp_unsigned
+        )
         return kind(relation, *s.f.alike(a, b))
 
     return spell
@@ -126,7 +132,11 @@ def _division(name: str) -> Callable[..., V]:
 
 
 def _absolute(s: LlvmSpeller, node: Expr, x: V) -> V:
-    return s.f.intrinsic("fabs", x) if is_float(node.dtype) else s((node.args[0] < 0).select(-node.args[0], node.args[0]))
+    return (
+        s.f.intrinsic("fabs", x)
+        if is_float(node.dtype)
+        else s((node.args[0] < 0).select(-node.args[0], node.args[0]))
+    )
 
 
 def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
@@ -139,7 +149,9 @@ def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
     if is_float(old) and is_float(new):
         return builder.fpext(x, kind) if new.itemsize > old.itemsize else builder.fptrunc(x, kind)
     if is_float(old):
-        return s.f.call(f"llvm.fpto{'s' if is_signed(new) else 'u'}i.sat.{suffix(kind)}.{suffix(x.type)}", kind, x)
+        return s.f.call(
+            f"llvm.fpto{'s' if is_signed(new) else 'u'}i.sat.{suffix(kind)}.{suffix(x.type)}", kind, x
+        )
     if is_float(new):
         return builder.sitofp(x, kind) if is_signed(old) else builder.uitofp(x, kind)
     if new.itemsize < old.itemsize:
@@ -160,8 +172,14 @@ class LlvmSpeller(Speller[V]):
 
     table = {  # noqa: RUF012
         **{name: _arithmetic(f"f{name}", name) for name in ("add", "sub", "mul")},
-        **{name: _arithmetic("", method) for name, method in {"and": "and_", "or": "or_", "xor": "xor", "shl": "shl"}.items()},
-        **{name: _intrinsic(name) for name in ("fma", "pow", "sqrt", "exp", "log", "sin", "cos", "floor", "ceil")},
+        **{
+            name: _arithmetic("", method)
+            for name, method in {"and": "and_", "or": "or_", "xor": "xor", "shl": "shl"}.items()
+        },
+        **{
+            name: _intrinsic(name)
+            for name in ("fma", "pow", "sqrt", "exp", "log", "sin", "cos", "floor", "ceil")
+        },
         **{name: _library(name) for name in ("erf", "tanh")},
         "round": _intrinsic("roundeven"),
         "div": _division("div"),
@@ -196,14 +214,24 @@ class LlvmSpeller(Speller[V]):
     ) -> None:
         """`vectorise` names the axis that a loop opened in this scope spreads over lanes, and their number."""
         super().__init__(known)
-        self.f, self.pointers, self.points, self.lanes, self.vectorise = f, pointers, dict(points), lanes, vectorise
+        self.f, self.pointers, self.points, self.lanes, self.vectorise = (
+            f,
+            pointers,
+            dict(points),
+            lanes,
+            vectorise,
+        )
 
     def at(self, points: Mapping[Axis, Integer], lanes: Lanes | None = None) -> LlvmSpeller:
         """A scope inside this one."""
         inner = self.points | {axis: self.f.integer(position) for axis, position in points.items()}
         if lanes:
             ramp = self.f.integer(ir.Constant(ir.VectorType(I64, lanes.width), list(range(lanes.width))))
-            inner |= {lanes.block_axis: lanes.block, lanes.lane_axis: ramp, lanes.axis: lanes.block * lanes.width + ramp}
+            inner |= {
+                lanes.block_axis: lanes.block,
+                lanes.lane_axis: ramp,
+                lanes.axis: lanes.block * lanes.width + ramp,
+            }
         moved = {*points, *([lanes.axis] if lanes else [])}
         known = {node: value for node, value in self.known.items() if moved.isdisjoint(node.free)}
         return LlvmSpeller(self.f, self.pointers, inner, known, lanes or self.lanes, self.vectorise)
@@ -217,7 +245,8 @@ class LlvmSpeller(Speller[V]):
             functools.reduce(Int.__mul__, map(self._atom, monomial), self.f.integer(coefficient))
             for monomial, coefficient in dims.terms(dim).items()
         ]
-        for term in sorted(products, key=lambda product: width_of(product.value)):
+        products.sort(key=lambda product: width_of(product.value))
+        for term in products:
             total = total + term
         return total
 
@@ -284,7 +313,9 @@ class LlvmSpeller(Speller[V]):
 
     def load(self, node: Expr) -> V:
         f, valid = self.f, self.holds(node.indices[1:])
-        pointer, width = self._access(node.data, node.indices[0], spread=valid is not None and width_of(valid) > 0)
+        pointer, width = self._access(
+            node.data, node.indices[0], spread=valid is not None and width_of(valid) > 0
+        )
         mask = self.lanes.mask if self.lanes and width else None
         if valid is not None and not width_of(valid) and not width_of(pointer):
             pointer = f.select(valid, pointer, f.zeros(max(width, 1) * node.dtype.itemsize))
@@ -302,7 +333,9 @@ class LlvmSpeller(Speller[V]):
 
     # Loops
 
-    def vectors(self, axis: Axis, width: int, first: Integer = 0, count: Integer | None = None) -> Iterator[LlvmSpeller]:
+    def vectors(
+        self, axis: Axis, width: int, first: Integer = 0, count: Integer | None = None
+    ) -> Iterator[LlvmSpeller]:
         """Scopes for `count` vectors along `axis` from vector `first`: a loop over whole ones, then the tail."""
         f, extent = self.f, self.position(axis.extent)
         whole = extent // width
@@ -363,4 +396,8 @@ class LlvmSpeller(Speller[V]):
                 value = self.apply(COMBINERS[kind], dtype, *halves)
             else:
                 value = self.f.b.extract_element(value, I32(0))
-        return value if dtype == node.dtype else self.f.b.fptrunc(value, widened(element_type(F32), width_of(value)))
+        return (
+            value
+            if dtype == node.dtype
+            else self.f.b.fptrunc(value, widened(element_type(F32), width_of(value)))
+        )

@@ -40,7 +40,9 @@ class Cpu:
                 return cls(isa)
         if name is None:
             raise Error("this CPU is not supported: it needs AVX2 with FMA, or 64-bit Arm")
-        raise Error(f"unknown target 'cpu:{name}'\nChoose from {', '.join(f'cpu:{isa.name}' for isa in ISAS)}.")
+        raise Error(
+            f"unknown target 'cpu:{name}'\nChoose from {', '.join(f'cpu:{isa.name}' for isa in ISAS)}."
+        )
 
     @property
     def name(self) -> str:
@@ -48,7 +50,11 @@ class Cpu:
 
     @property
     def device(self) -> str | None:
-        return None if host.missing_features(self.isa.name) else f"{binding.get_host_cpu_name()} x{host.thread_count()}"
+        return (
+            None
+            if host.missing_features(self.isa.name)
+            else f"{binding.get_host_cpu_name()} x{host.thread_count()}"
+        )
 
     @property
     def _triple(self) -> str:
@@ -70,7 +76,10 @@ class Cpu:
         if stage.a.dtype != F32:
             return self.candidates(stage.as_loops(), sizes)
         packed = ((tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, sizes))
-        return [(*self.candidates(packing, sizes)[0], Launch(product, tactic)) for tactic, packing, product in packed]
+        return [
+            (*self.candidates(packing, sizes)[0], Launch(product, tactic))
+            for tactic, packing, product in packed
+        ]
 
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         for launch in launches:
@@ -115,7 +124,9 @@ def _emit_kernel(module: V, name: str, launch: Launch) -> None:
     pointers = dict(zip(stage.buffers, arguments))
     for pointer in pointers.values():
         pointer.add_attribute("noalias")
-    points: dict[Atom, Int] = {s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(pointers) :])}
+    points: dict[Atom, Int] = {
+        s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(pointers) :])
+    }
     with f.loop(f.integer(first), f.integer(end)) as task:
         tactic.emit(stage, LlvmSpeller(f, pointers, points), task)
     f.b.ret_void()

@@ -26,7 +26,14 @@ class Flash:
         heads, queries, keys = dims.resolve_shape([a.extent for a in (*stage.axes[:2], stage.key)], sizes)
         options = [(32, 32, 4, 2), (64, 32, 4, 2), (16, 64, 4, 2)]
         if stage.q.dtype != F32:
-            few = [(64, 128, 4, 2), (32, 128, 4, 2), (16, 128, 4, 2), (16, 128, 2, 2), (16, 256, 4, 1), (64, 256, 4, 1)]
+            few = [
+                (64, 128, 4, 2),
+                (32, 128, 4, 2),
+                (16, 128, 4, 2),
+                (16, 128, 2, 2),
+                (16, 256, 4, 1),
+                (64, 256, 4, 1),
+            ]
             many = [(64, 64, 4, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 32, 4, 3), (64, 128, 4, 2)]
             options = few + many[:1] if heads * queries < 64 * gpu.multiprocessors else many
         # The smallest is there for wide heads on GPUs with little shared memory.
@@ -52,4 +59,6 @@ class Flash:
         scope.hook.write(f'return tl.where({real[0]}, {score}, float("-inf"))' if real else f"return {score}")
         hooks.stores(stage.axes)
         sizes = {"QUERIES": self.queries, "KEYS": self.keys, "DEPTH": depth, "WIDTH": width}
-        return hooks.source("attention", self.warps, self.stages, **sizes, ZERO_NAN=stage.zero_nan, OVERLAP=gpu.overlaps)
+        return hooks.source(
+            "attention", self.warps, self.stages, **sizes, ZERO_NAN=stage.zero_nan, OVERLAP=gpu.overlaps
+        )

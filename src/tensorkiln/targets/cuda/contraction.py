@@ -51,17 +51,25 @@ class Tiles:
                 continue  # Mostly padding.
             if is_single and rows * columns > 64 * 128:
                 continue  # Without tensor cores, the operands take too many registers.
-            if parts > 1 and (not isinstance(stage.k.extent, int) or steps % parts or batch * m * n > _LARGEST_SPLIT):
+            if parts > 1 and (
+                not isinstance(stage.k.extent, int) or steps % parts or batch * m * n > _LARGEST_SPLIT
+            ):
                 continue
             # A small block keeps to half the shared memory, so that the next kernel can start beside it.
             room = gpu.shared_bytes // (1 if rows * columns > 128 * 64 else 2)
-            stages = min(steps // parts + 1, 3 if is_single else 6, room // ((rows + columns) * depth * itemsize))
+            stages = min(
+                steps // parts + 1, 3 if is_single else 6, room // ((rows + columns) * depth * itemsize)
+            )
             if stages >= min(steps // parts + 1, 3 if gpu.capability >= 80 else 2):
-                options.append(cls(rows, columns, depth, parts, 8 if rows * columns > 128 * 64 else 4, stages))
+                options.append(
+                    cls(rows, columns, depth, parts, 8 if rows * columns > 128 * 64 else 4, stages)
+                )
         options.sort(key=lambda tiles: tiles._cycles(stage, problem, gpu))
         # The model is least sure about splitting, so both kinds are always timed.
         whole = [tiles for tiles in options if tiles.parts == 1][: _FINALISTS // 2]
-        yield from list(dict.fromkeys([*options[: _FINALISTS // 2], *whole, *options]))[: _FINALISTS // (1 + is_single)]
+        yield from list(dict.fromkeys([*options[: _FINALISTS // 2], *whole, *options]))[
+            : _FINALISTS // (1 + is_single)
+        ]
 
     def _cycles(self, stage: Contraction, problem: tuple[int, ...], gpu: Hardware) -> float:
         batch, m, n, taps, k = problem
@@ -73,7 +81,9 @@ class Tiles:
         waves = -(-blocks // gpu.multiprocessors)
         time = waves * (steps * step + self.m * self.n / 12 + 200) + steps * 100
         if self.parts > 1:
-            time += 8 * self.parts * batch * m * n / (24 * gpu.multiprocessors) + 2000 * (not stage.reduces_rows)
+            time += 8 * self.parts * batch * m * n / (24 * gpu.multiprocessors) + 2000 * (
+                not stage.reduces_rows
+            )
         return time
 
     def _blocks(self, stage: Contraction) -> list[Dim]:

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 
 #: By compute capability: the most shared memory for one block in KiB, from the CUDA programming guide, and
 #: the multiprocessors of a typical device, which stand in when the GPU is not there to be asked.
-KNOWN = {75: (64, 40), 80: (163, 108), 86: (99, 72), 87: (163, 16), 89: (99, 58), 90: (227, 132), 100: (227, 148), 120: (99, 84)}
+KNOWN = {
+    75: (64, 40),
+    80: (163, 108),
+    86: (99, 72),
+    87: (163, 16),
+    89: (99, 58),
+    90: (227, 132),
+    100: (227, 148),
+    120: (99, 84),
+}
 
 
 @dataclass(frozen=True)

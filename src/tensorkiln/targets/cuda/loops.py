@@ -40,9 +40,17 @@ class Rows:
             return
         length = dims.product(axis.extent for axis in stage.inner)
         longest = dims.bounds(length)[1]
-        columns = power_of_two(longest if longest <= _LONGEST_ROW else min(max(dims.resolve(length, sizes), 64), 2048))
+        columns = power_of_two(
+            longest if longest <= _LONGEST_ROW else min(max(dims.resolve(length, sizes), 64), 2048)
+        )
         last = stage.outer[-1] if stage.outer else None
-        if last and any(node.op == "load" and last in node.free and stride(node.indices[0], last) == 1 and not node.free.isdisjoint(stage.inner) for node in stage.nodes):
+        if last and any(
+            node.op == "load"
+            and last in node.free
+            and stride(node.indices[0], last) == 1
+            and not node.free.isdisjoint(stage.inner)
+            for node in stage.nodes
+        ):
             # Neighbouring rows are neighbours in memory, as in the global pool of a channels-last image.
             yield from (cls(rows, min(columns, 4096 // rows), 4) for rows in (16, 8, 64))
             return
@@ -74,7 +82,9 @@ class Rows:
         for store in stores:
             if store not in spread:
                 root.store(store, [row])
-        return hooks.source("loops", self.warps, 1, ROWS=self.rows, COLUMNS=self.columns, OVERLAP=gpu.overlaps)
+        return hooks.source(
+            "loops", self.warps, 1, ROWS=self.rows, COLUMNS=self.columns, OVERLAP=gpu.overlaps
+        )
 
 
 class _Body:
@@ -90,18 +100,24 @@ class _Body:
             yield from (root.at({column: str(position)}) for position in range(column.extent))
         else:
             with root.hook.loop(0, root.position(column.extent), width) as first:
-                yield root.at({column: root.hook.let(f"{first} + {root.points[column]}") if width > 1 else first})
+                yield root.at(
+                    {column: root.hook.let(f"{first} + {root.points[column]}") if width > 1 else first}
+                )
 
     def reduce(self, node: Expr) -> str:
         root, kind, dtype = self.root, node.data[0], node.dtype
         fn, terms = expr.reduction_step(kind, node.args)
         root.hoist(terms, [self.column])
         shape = (self.tactic.rows, self.tactic.columns)
-        total = root.hook.let(f"tl.broadcast_to({root(expr.const(identity_of(kind, dtype), dtype))}, {shape})")
+        total = root.hook.let(
+            f"tl.broadcast_to({root(expr.const(identity_of(kind, dtype), dtype))}, {shape})"
+        )
         for scope in self.across():
             updated = scope.apply(fn, dtype, *map(scope, terms), total)
             inside = scope.in_range([self.column])
-            root.hook.write(f"{total} = " + (f"tl.where({inside[0]}, {updated}, {total})" if inside else updated))
+            root.hook.write(
+                f"{total} = " + (f"tl.where({inside[0]}, {updated}, {total})" if inside else updated)
+            )
         if self.tactic.columns == 1:
             return total
         wide = f"{total}.to(tl.int32)" if dtype == BOOL else total

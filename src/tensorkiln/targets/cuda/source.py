@@ -31,7 +31,9 @@ class Source:
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        return getattr(kernels, self.kernel), {name: getattr(module, name) for name in self.hooks} | self.constants
+        return getattr(kernels, self.kernel), {
+            name: getattr(module, name) for name in self.hooks
+        } | self.constants
 
 
 def compile_source(source: Source, capability: int) -> Code:
@@ -51,4 +53,6 @@ def compile_source(source: Source, capability: int) -> Code:
         compiled = triton.compile(
             ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), options
         )
-        return Code(compiled.name, compiled.asm["cubin"], 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+        return Code(
+            compiled.name, compiled.asm["cubin"], 32 * compiled.metadata.num_warps, compiled.metadata.shared
+        )

@@ -70,7 +70,9 @@ def _division(for_floats: Callable[..., str], operator: str) -> Callable[..., st
         if is_float(node.dtype):
             return for_floats(s, node, a, b)
         zero, one = (s(expr.const(number, node.dtype)) for number in (0, 1))
-        return s.hook.let(f"tl.where({b} == {zero}, {zero}, {a} {operator} tl.where({b} == {zero}, {one}, {b}))")
+        return s.hook.let(
+            f"tl.where({b} == {zero}, {zero}, {a} {operator} tl.where({b} == {zero}, {one}, {b}))"
+        )
 
     return spell
 
@@ -84,7 +86,9 @@ def _cast(s: TritonSpeller, node: Expr, x: str) -> str:
         low, high = (expr.const(identity_of(kind, node.dtype), node.dtype) for kind in ("max", "min"))
         wide = source if source.dtype.itemsize >= 4 else source.cast(F32)
         inside = s.hook.let(f"{s(wide.is_nan().select(0.0, wide))}.to({triton_type(node.dtype)})")
-        return s.hook.let(f"tl.where({s(wide >= high.data)}, {s(high)}, tl.where({s(wide <= low.data)}, {s(low)}, {inside}))")
+        return s.hook.let(
+            f"tl.where({s(wide >= high.data)}, {s(high)}, tl.where({s(wide <= low.data)}, {s(low)}, {inside}))"
+        )
     return s.hook.let(f"{x}.to({triton_type(node.dtype)})")
 
 
@@ -95,8 +99,14 @@ class TritonSpeller(Speller[str]):
     table = {  # noqa: RUF012
         **{name: _form(f"{{}} {sign} {{}}") for name, sign in {"add": "+", "sub": "-", "mul": "*"}.items()},
         **{name: _form(f"{{}} {sign} {{}}") for name, sign in {"lt": "<", "le": "<=", "eq": "=="}.items()},
-        **{name: _form(f"{{}} {sign} {{}}") for name, sign in {"and": "&", "or": "|", "xor": "^", "shl": "<<"}.items()},
-        **{name: _form(f"tl.{name}({{}})") for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "floor", "ceil")},
+        **{
+            name: _form(f"{{}} {sign} {{}}")
+            for name, sign in {"and": "&", "or": "|", "xor": "^", "shl": "<<"}.items()
+        },
+        **{
+            name: _form(f"tl.{name}({{}})")
+            for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "floor", "ceil")
+        },
         "tanh": _form("libdevice.tanh({})"),
         "round": _form("libdevice.rint({})"),
         "pow": _form("libdevice.pow({}, {})"),
@@ -133,7 +143,9 @@ class TritonSpeller(Speller[str]):
     def at(self, points: Mapping[Axis, str], ragged: Iterable[Axis] = ()) -> TritonSpeller:
         """A scope inside this one."""
         known = {node: name for node, name in self.known.items() if node.free.isdisjoint(points)}
-        inner = TritonSpeller(self.hook, self.stage, self.points | dict(points), self.ragged.union(ragged), known)
+        inner = TritonSpeller(
+            self.hook, self.stage, self.points | dict(points), self.ragged.union(ragged), known
+        )
         inner._atoms = {atom: name for atom, name in self._atoms.items() if atom.free.isdisjoint(points)}
         return inner
 
@@ -150,18 +162,27 @@ class TritonSpeller(Speller[str]):
 
     def _atom(self, atom: Atom, wide: bool = False) -> str:
         if wide:
-            return self._call(atom, wide) if isinstance(atom, Call) else f"tl.cast({self._atom(atom)}, tl.int64)"
+            return (
+                self._call(atom, wide) if isinstance(atom, Call) else f"tl.cast({self._atom(atom)}, tl.int64)"
+            )
         if isinstance(atom, Axis):
             return self.points[atom]
         if isinstance(atom, dims.Symbol):
             return f"args[{len(self.stage.buffers) + self.stage.symbols.index(atom)}]"
+        assert isinstance(atom, Lookup | Call)
         if atom not in self._atoms:
-            self._atoms[atom] = self(atom.expr.cast(I32)) if isinstance(atom, Lookup) else self._call(atom, wide)
+            self._atoms[atom] = (
+                self(atom.expr.cast(I32)) if isinstance(atom, Lookup) else self._call(atom, wide)
+            )
         return self._atoms[atom]
 
     def _call(self, call: Call, wide: bool) -> str:
         # A size can be the minimum of products that are far too large for 32 bits.
-        widen = not wide and call.fn in ("min", "max") and any(len(m) > 1 for d in (call.a, call.b) for m in dims.terms(d))
+        widen = (
+            not wide
+            and call.fn in ("min", "max")
+            and any(len(m) > 1 for d in (call.a, call.b) for m in dims.terms(d))
+        )
         if widen:
             return self.hook.let(f"{self._call(call, True)}.to(tl.int32)")
         a, b = self.position(call.a, wide), self.position(call.b, wide)
@@ -170,7 +191,9 @@ class TritonSpeller(Speller[str]):
         b = b if dims.at_most(1, call.b) else f"tl.maximum({b}, 1)"
         if dims.at_most(0, call.a):
             return self.hook.let(f"{a} {'//' if call.fn == 'div' else '%'} {b}")
-        return self.hook.let(f"floor_divide({a}, {b})" if call.fn == "div" else f"{a} - floor_divide({a}, {b}) * {b}")
+        return self.hook.let(
+            f"floor_divide({a}, {b})" if call.fn == "div" else f"{a} - floor_divide({a}, {b}) * {b}"
+        )
 
     def in_range(self, axes: Iterable[Atom]) -> list[str]:
         ragged = sorted(self.ragged.intersection(axes))
@@ -187,7 +210,9 @@ class TritonSpeller(Speller[str]):
                 conditions.append(f"({self.position(guard - constant)} >= {-constant})")
         return conditions
 
-    def _access(self, buffer: Buffer, offset: Dim, guards: Sequence[Dim], spanning: Iterable[Atom]) -> tuple[str, str]:
+    def _access(
+        self, buffer: Buffer, offset: Dim, guards: Sequence[Dim], spanning: Iterable[Atom]
+    ) -> tuple[str, str]:
         """The addresses, as a block over all the axes in `spanning`, and the mask for them."""
         missing = sorted(axis for axis in self.points if axis in spanning and axis not in dims.free(offset))
         terms = [self.position(offset), *(f"0 * {self.points[axis]}" for axis in missing)]
@@ -215,7 +240,9 @@ class TritonSpeller(Speller[str]):
         """`value` as a whole block over this scope's axes, with zeros past their extents."""
         if value.op == "load":
             return self.load(value, self.points)
-        everywhere = " & ".join([*(f"({point} >= 0)" for point in self.points.values()), *self.in_range(self.points)])
+        everywhere = " & ".join(
+            [*(f"({point} >= 0)" for point in self.points.values()), *self.in_range(self.points)]
+        )
         return self.hook.let(f"tl.where({everywhere}, {self(value)}, {self(expr.const(0, value.dtype))})")
 
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:

@@ -28,7 +28,9 @@ class Hooks:
         points = {axis: f"p{number}" for number, axis in enumerate(axes)}
         hook = self._hooks[name] = Hook(name, [*points.values(), *["result"] * takes_result])
         ragged = [axis for axis in axes if dims.mod(axis.extent, self.blocks.get(axis, 1)) != 0]
-        return TritonSpeller(hook, self.stage, points, ragged, {result(F32): "result"} if takes_result else {})
+        return TritonSpeller(
+            hook, self.stage, points, ragged, {result(F32): "result"} if takes_result else {}
+        )
 
     def sizes(self, *sizes: Dim) -> None:
         scope = self.add("SIZES", [])
@@ -46,7 +48,9 @@ class Hooks:
             scope.store(store, axes)
 
     def source(self, kernel: str, warps: int, stages: int, **constants: int) -> Source:
-        types = [f"*{_short_name(buffer.dtype)}" for buffer in self.stage.buffers] + ["i32"] * len(self.stage.symbols)
+        types = [f"*{_short_name(buffer.dtype)}" for buffer in self.stage.buffers] + ["i32"] * len(
+            self.stage.symbols
+        )
         text = "\n\n".join([PREAMBLE, *map(str, self._hooks.values())]) + "\n"
         return Source(kernel, text, tuple(self._hooks), constants, tuple(types), warps, stages)
 

@@ -15,7 +15,15 @@ from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
 from tensorkiln.ir.types import F16, F32
 from tensorkiln.runtime import device
 from tensorkiln.runtime.plan import Code
-from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, is_static, source_digest, tabulate
+from tensorkiln.targets.base import (
+    Candidate,
+    Launch,
+    defer_epilogue,
+    digest,
+    is_static,
+    source_digest,
+    tabulate,
+)
 from tensorkiln.targets.cuda.attention import Flash
 from tensorkiln.targets.cuda.contraction import Tiles
 from tensorkiln.targets.cuda.hardware import KNOWN, Hardware
@@ -39,8 +47,12 @@ class Cuda:
             present = device.current()
             if name in (None, f"sm_{present.capability}"):
                 if present.capability < min(KNOWN):
-                    raise Error(f"{present.name} is sm_{present.capability}, and sm_{min(KNOWN)} or later is needed")
-                return cls(Hardware(present.capability, present.shared_bytes, present.multiprocessors), present.name)
+                    raise Error(
+                        f"{present.name} is sm_{present.capability}, and sm_{min(KNOWN)} or later is needed"
+                    )
+                return cls(
+                    Hardware(present.capability, present.shared_bytes, present.multiprocessors), present.name
+                )
         except Error:
             if name is None:
                 raise
@@ -61,7 +73,9 @@ class Cuda:
         if isinstance(stage, Attention):
             return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
         if isinstance(stage, Loops):
-            return [(Launch(stage, tactic),) for tactic in dict.fromkeys(Rows.candidates(stage, self.gpu, sizes))]
+            return [
+                (Launch(stage, tactic),) for tactic in dict.fromkeys(Rows.candidates(stage, self.gpu, sizes))
+            ]
         assert isinstance(stage, Contraction)
         before: Candidate = ()
         if is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
@@ -89,7 +103,9 @@ class Cuda:
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         # Starting a worker costs about as much as two kernels.
         workers = joblib.Parallel(max(min(joblib.cpu_count(), len(launches) // 2), 1), return_as="generator")
-        jobs = [joblib.delayed(compile_source)(self.source(launch), self.gpu.capability) for launch in launches]
+        jobs = [
+            joblib.delayed(compile_source)(self.source(launch), self.gpu.capability) for launch in launches
+        ]
         for code in workers(jobs):
             yield code if code.shared_bytes <= self.gpu.shared_bytes else None
 

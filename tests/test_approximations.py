@@ -1,0 +1,43 @@
+"""The vectorised functions, as compiled, against float64."""
+
+import numpy as np
+import pytest
+import scipy.special
+from support import model
+
+import tensorkiln as tk
+
+# Every 997th float32, of either sign and any size.
+EVERYWHERE = np.arange(0, 2**32, 997, dtype=np.uint64).astype(np.uint32).view(np.float32)
+X = np.concatenate([EVERYWHERE[np.isfinite(EVERYWHERE)], np.linspace(-110, 110, 2**21, dtype=np.float32)])
+SPECIAL = np.array([0, np.inf, -np.inf, np.nan], np.float32)
+
+
+def compiled(op_type):
+    engine = tk.build(model(f"(float[N] x) => (y) {{ y = {op_type}(x) }}", opset=20), "cpu")
+    return lambda x: engine.run({"x": x})["y"]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "exact", "ulps"), [("Exp", np.exp, 1.5), ("Erf", scipy.special.erf, 2), ("Tanh", np.tanh, 2)]
+)
+def test_error_in_ulps(op_type, exact, ulps):
+    function = compiled(op_type)
+    with np.errstate(over="ignore"):
+        want = exact(X.astype(np.float64))
+        rounded = want.astype(np.float32)
+    found, finite = function(X), np.isfinite(rounded)
+    assert np.max(np.abs(found[finite] - want[finite]) / np.spacing(np.abs(rounded[finite]))) <= ulps
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    np.testing.assert_array_equal(function(SPECIAL), exact(SPECIAL))
+
+
+def test_gelu():
+    gelu, x = compiled("Gelu"), X[np.abs(X) > 1e-30].astype(np.float64)
+    assert np.max(np.abs(gelu(x.astype(np.float32)) - x * scipy.special.ndtr(x)) / np.abs(x)) <= 3e-7
+    np.testing.assert_array_equal(gelu(SPECIAL), [0, np.inf, 0, np.nan])
+
+
+def test_a_long_sum_does_not_drift():
+    x = np.full(2**24, 0.1, np.float32)
+    assert compiled("ReduceSum")(x).item() == pytest.approx(2**24 * float(x[0]), rel=1e-6)

@@ -1,0 +1,146 @@
+"""What the passes and the scheduler make of a model. test_targets checks that the meaning is kept."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from cases import CASES, LAYER_NORM
+from support import assert_close, graph_of, model, random_feeds, witness
+
+import tensorkiln as tk
+from tensorkiln.ir import dims
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.types import F16, F32
+from tensorkiln.passes import composites, simplify
+from tensorkiln.passes.pipeline import optimise
+from tensorkiln.passes.rewriter import rewrite
+from tensorkiln.schedule.kernels import schedule
+
+
+def census(graph):
+    return Counter(value.fn or type(value.op).__name__ for value in graph.values if not value.static)
+
+
+def kernels_of(proto, shapes=None):
+    """The ONNX operators of each kernel that runs for an inference."""
+    kernels = schedule(optimise(graph_of(proto, shapes)))[1]
+    return [[origin.op_type for origin in k.origins] for k in kernels if not k.stage.writes[0].static]
+
+
+def test_a_chain_of_shape_operators_vanishes():
+    proto = model(
+        """(float[B,S,8] x) => (y) {
+            s = Shape(x) b = Gather(s, zero) u = Unsqueeze(b, first) c = Concat<axis=0>(u, rest) y = Reshape(x, c)
+        }""",
+        zero=0,
+        first=[0],
+        rest=[-1, 4],
+    )
+    graph = graph_of(proto)
+    assert census(graph) == {"Input": 1, "Reshape": 1}
+    assert dims.show(graph.outputs["y"].shape) == "[B, 2*S, 4]"
+
+
+def test_dead_and_common_code_goes():
+    proto = model("(float[4] x) => (y) { a = Exp(x) b = Exp(x) unused = Tanh(x) y = Add(a, b) }")
+    assert census(optimise(graph_of(proto))) == {"Input": 1, "exp": 1, "add": 1}
+
+
+def test_layer_norm_and_gelu_are_recognised():
+    def recognised(name):
+        return census(rewrite(graph_of(CASES[name].proto), *simplify.RULES, *composites.RECOGNISE))
+
+    assert recognised("matmul_residual_norm").keys() >= {"Norm"} and "Reduce" not in recognised(
+        "matmul_residual_norm"
+    )
+    assert recognised("matmul_gelu")["gelu"] == 1 and "erf" not in recognised("matmul_gelu")
+
+
+def test_what_only_resembles_gelu_is_left_alone():
+    text = (
+        "(float[9] x) => (y) { d = Div(x, root) e = Erf(d) a = Add(e, one) t = Mul(x, a) y = Mul(t, half) }"
+    )
+    assert "gelu" not in census(optimise(graph_of(model(text, root=1.4142, one=1.0, half=0.5))))
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_lowest_mask", "attention_infinite_mask"])
+def test_attention_is_one_product_and_one_kernel(name):
+    counts = census(optimise(graph_of(CASES[name].proto)))
+    assert (counts["MatMul"], counts["Attention"], counts["Reduce"]) == (1, 1, 0)
+    assert ["MatMul", "Add"] * 3 in kernels_of(CASES[name].proto)
+
+
+def test_attention_whose_weights_are_an_output_is_not_fused():
+    proto = model(
+        "(float[2,5,8] q, float[2,8,5] k, float[2,5,8] v) => (y, w) { s = MatMul(q, k) w = Softmax(s) y = MatMul(w, v) }"
+    )
+    feeds = random_feeds(proto)
+    assert "Attention" not in census(optimise(graph_of(proto)))
+    assert_close(tk.build(proto, "cpu").run(feeds), witness(proto, feeds))
+
+
+def test_batch_norm_becomes_a_recipe_and_transposes_cancel():
+    graph = optimise(graph_of(CASES["residual_block"].proto))
+    assert not census(graph).keys() & {"mul", "sub", "sqrt"}
+    assert {value.op.name for value in graph.values if isinstance(value.op, p.Weight)} >= {
+        "w1",
+        "scale",
+        "var",
+    }
+    assert kernels_of(CASES["residual_block"].proto, {"x": (1, 16, 8, 8)}) == [
+        ["Conv"],  # Its input, made channels-last.
+        ["Conv", "BatchNormalization", "Relu"],
+        ["Conv", "Add"],
+        ["MaxPool"],
+        ["GlobalAveragePool", "Flatten"],
+        ["Gemm"],
+    ]
+
+
+def test_a_convolution_with_another_user_keeps_its_weights():
+    proto = model(
+        "(float[1,8,4,4] x) => (c, y) { c = Conv(x, w) y = Mul(c, s) }", w=(8, 8, 1, 1), s=(8, 1, 1)
+    )
+    assert census(optimise(graph_of(proto)))["Conv"] == 1
+
+
+def test_patches_become_tokens_without_a_copy():
+    assert kernels_of(CASES["patch_embedding"].proto)[1:] == [
+        ["Conv", "Reshape", "Transpose", "Add", "LayerNormalization"]
+    ]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fp16_narrows_only_the_operands_of_products(name):
+    for value in optimise(graph_of(CASES[name].proto), frozenset(["fp16"])).values:
+        if isinstance(value.op, p.MatMul | p.Conv | p.Attention) and value.dtype == F32:
+            assert {x.dtype for x in value.inputs[:2]} == {F16}
+        if value.dtype == F16:
+            assert value.fn in (None, "cast") and not isinstance(value.op, p.Reduce)
+
+
+def test_fp16_leaves_a_residual_stream_wide():
+    text = f"(float[3,16] h) => (z) {{ {LAYER_NORM} m = MatMul(y, w) z = Add(h, m) }}"
+    proto = model(text, opset=13, w=(16, 16), gamma=(16,), beta=(16,), two=2.0, epsilon=1e-5)
+    feeds = {"h": random_feeds(proto)["h"] * np.float32(1e6)}
+    assert_close(evaluate(optimise(graph_of(proto), frozenset(["fp16"])), feeds), witness(proto, feeds))
+
+
+def chain(length):
+    nodes = " ".join(f"m{i} = MatMul(x{i}, w) x{i + 1} = Tanh(m{i})" for i in range(length))
+    return model(f"(float[N,64] x0) => (x{length}) {{ {nodes} }}", w=(64, 64))
+
+
+def test_buffers_and_packed_weights_are_shared():
+    plan = tk.build(chain(40), "cpu").program.plan
+    assert (len(plan.steps), len(plan.numbers("scratch")), len(plan.numbers("derived"))) == (40, 2, 1)
+
+
+def test_a_long_chain_of_maps_neither_recurses_nor_makes_one_huge_kernel():
+    nodes = " ".join(f"x{i + 1} = {'Tanh' if i % 2 else 'Neg'}(x{i})" for i in range(3000))
+    proto = model(f"(float[8] x0) => (x3000) {{ {nodes} }}")
+    feeds = random_feeds(proto)
+    engine = tk.build(proto, "cpu")
+    assert 20 < len(engine.program.plan.steps) < 100
+    assert_close(engine.run(feeds), witness(proto, feeds), 1e-3)

@@ -1,0 +1,163 @@
+"""Planted faults must fail the verdict, and what is right must pass it."""
+
+import numpy as np
+import onnx
+import pytest
+from cases import CASES
+from support import graph_of, model
+
+import tensorkiln as tk
+from tensorkiln.accuracy.verdict import generated_samples, given_samples, verify
+from tensorkiln.data.generate import generate, sizes_to_check
+from tensorkiln.frontend import registry
+from tensorkiln.frontend.source import read_model
+from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.passes.pipeline import optimise
+
+FP16_LIMIT = 0.02
+
+
+def verdict_on(proto, tamper=None, run=None, max_error=None, data=None):
+    """`tamper` changes the first output in place."""
+    graph, run = graph_of(proto), run or tk.build(proto, "cpu").run
+
+    def tampered(feeds):
+        outputs = {name: np.array(array) for name, array in run(feeds).items()}
+        if tamper:
+            tamper(next(iter(outputs.values())))
+        return outputs
+
+    samples = given_samples(graph, data) if data else generated_samples(graph)
+    return verify(tampered, read_model(proto), graph, samples, max_error)
+
+
+def in_fp16(proto):
+    graph = optimise(graph_of(proto), frozenset(["fp16"]))
+    return lambda feeds: evaluate(graph, feeds)
+
+
+def note_of(verdict):
+    return next(iter(verdict.outputs.values())).note
+
+
+ATTENTION = CASES["attention_lowest_mask"].proto
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_right_engine_passes(name):
+    verdict = verdict_on(CASES[name].proto)
+    assert verdict.passed, verdict
+
+
+def test_a_tenth_of_a_percent_everywhere_fails():
+    verdict = verdict_on(ATTENTION, lambda y: np.multiply(y, 1.001, out=y))
+    assert not verdict.passed
+    assert verdict.outputs["y"].error == pytest.approx(1e-3, rel=0.01)
+
+
+def test_one_element_off_by_a_hundredth_of_the_rms_fails():
+    def nudge(y):
+        y[1, 7] += 0.01 * np.sqrt(np.mean(y**2))
+
+    # So many elements that the norm alone would pass.
+    verdict = verdict_on(model("(float[2048,1024] x) => (y) { y = Neg(x) }"), nudge)
+    assert verdict.outputs["y"].error < verdict.outputs["y"].limit
+    assert not verdict.passed and "element [1, 7]" in note_of(verdict)
+
+
+def test_a_wrong_q_weight_fails_with_default_inputs():
+    wrong = onnx.ModelProto.FromString(ATTENTION.SerializeToString())
+    (weight,) = (tensor for tensor in wrong.graph.initializer if tensor.name == "wq")
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * np.float32(1.05), "wq"))
+    assert not verdict_on(ATTENTION, run=tk.build(wrong, "cpu").run).passed
+
+
+def detector(last):
+    text = f"""(float[1,300,32] x) => (y) {{
+        b = MatMul(x, wb) unit = Sigmoid(b) boxes = Mul(unit, pixels) s = MatMul(x, ws) scores = Sigmoid(s)
+        joined = Concat<axis=2>(boxes, scores) {last}
+    }}"""
+    return model(text, wb=(32, 4), ws=(32, 3), pixels=640.0, one=np.ones(7, np.float32), flat=[-1])
+
+
+@pytest.mark.parametrize(
+    ("last", "cut"), [("y = Reshape(joined, flat)", "Concat"), ("y = Mul(joined, one)", "axis 2")]
+)
+def test_zeroed_scores_beside_boxes_fail_under_the_fp16_limit(last, cut):
+    def zero_scores(y):
+        y.reshape(300, 7)[:, 4:] = 0
+
+    proto = detector(last)
+    assert verdict_on(proto, run=in_fp16(proto), max_error=FP16_LIMIT).passed
+    verdict = verdict_on(proto, zero_scores, in_fp16(proto), FP16_LIMIT)
+    assert verdict.outputs["y"].error < FP16_LIMIT / 10
+    assert not verdict.passed and cut in note_of(verdict)
+
+
+def test_nearly_dead_channels_pass_in_fp16():
+    bias = np.linspace(-4.5, 1, 64, dtype=np.float32)
+    proto = model("(float[1,32,64,64] x) => (y) { c = Conv(x, w, b) y = Relu(c) }", w=(64, 32, 3, 3), b=bias)
+    assert verdict_on(proto, run=in_fp16(proto), max_error=FP16_LIMIT).passed
+
+
+def test_a_sigmoid_of_logits_near_minus_ten_passes():
+    logits = np.random.default_rng(0).normal(-10, 0.1, (4, 100)).astype(np.float32)
+    verdict = verdict_on(model("(float[4,100] x) => (y) { y = Sigmoid(x) }"), data=[{"x": logits}])
+    assert verdict.passed and "agrees" in verdict.witness
+
+
+def test_nan_is_a_fault_only_where_the_oracle_has_none():
+    proto, data = model("(float[4] x) => (y) { y = Log(x) }"), [{"x": np.array([-1, 0, 2, 3], np.float32)}]
+    assert verdict_on(proto, data=data).passed
+    assert not verdict_on(proto, lambda y: y.put(2, np.nan), data=data).passed
+    assert not verdict_on(proto, lambda y: y.put(0, 0), data=data).passed
+
+
+def test_a_model_that_needs_positive_inputs_gets_them():
+    ((_, truth),) = generated_samples(graph_of(model("(float[50] x) => (y) { y = Log(x) }")))
+    assert np.isfinite(truth["y"].oracle).all()
+
+
+def test_integers_match_exactly_but_a_near_tie_is_a_tie():
+    proto = model("(float[2,3] x) => (y) { y = ArgMax<axis=1,keepdims=0>(x) }")
+    data = [{"x": np.array([[1, 1.000001, 0], [0, 5, 1]], np.float32)}]
+    tie = verdict_on(proto, lambda y: y.put(0, 0), data=data)
+    assert tie.passed and "tie" in note_of(tie)
+    assert not verdict_on(proto, lambda y: y.put(1, 2), data=data).passed
+
+
+def test_the_witness_catches_a_misreading_that_the_oracle_shares(monkeypatch):
+    monkeypatch.setitem(registry._LOWERINGS, "Tanh", registry._LOWERINGS["Erf"])
+    verdict = verdict_on(model("(float[20] x) => (y) { a = Neg(x) b = Tanh(a) y = Exp(b) }"))
+    assert verdict.outputs["y"].passed and not verdict.passed
+    assert "first at node 'tanh1' (Tanh)" in verdict.witness
+
+
+def test_the_verdict_says_when_the_witness_cannot_run():
+    proto = model("(float[20] x) => (y) { y = Neg(x) }")
+    proto.ir_version = 99
+    verdict = verdict_on(proto)
+    assert verdict.passed and "cannot run" in verdict.witness
+
+
+def test_the_oracle_keeps_the_type_of_what_decides_an_integer():
+    # In float32, 2**24 + 1 is 2**24.
+    proto = model("(int64[1] n) => (y) { f = Cast<to=1>(n) y = Cast<to=7>(f) }")
+    assert evaluate(graph_of(proto), {"n": np.array([2**24 + 1])}, oracle=True)["y"] == 2**24
+
+
+def test_generated_sizes_are_valid_and_above_one():
+    signature = graph_of(CASES["embedding"].proto).signature
+    sizes = sizes_to_check(signature)
+    assert len(sizes) == 2 and all(map(signature.accepts, sizes))
+    assert min(min(each.values()) for each in sizes) > 1
+
+
+def test_a_profile_is_checked_at_its_min_opt_and_max():
+    signature = graph_of(CASES["matmul_gelu"].proto, {"x": ((1, 37), (4, 37), (9, 37))}).signature
+    assert sorted(sizes["N"] for sizes in sizes_to_check(signature)) == [1, 4, 9]
+
+
+def test_generated_indices_span_their_table():
+    signature = graph_of(model("(int64[4000] i) => (y) { y = Gather(t, i) }", t=(100, 2))).signature
+    assert set(generate(signature, {})["i"]) == set(range(100))
