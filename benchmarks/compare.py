@@ -48,8 +48,8 @@ def ours(name, path, feeds, args):
     print(f"{name}: built for {engine.target} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     output, timer = on_the_host(lambda: next(iter(engine.run(feeds).values())))
     if args.target == "cuda":
-        inputs = [feeds[spec.name] for spec in engine.inputs]
-        return output, lambda count: engine.context.time(inputs, count)
+        (run,) = engine.trace(feeds)
+        return output, lambda count: engine.context.time(*run, count)
     return output, timer
 
 
@@ -111,7 +111,7 @@ def compare(name, peers, args):
     if not path.exists():
         models.export(name, args.folder, args.seeded, "torchscript")
     feeds = models.sample_inputs(name, args.batch, args.length)
-    (truth,) = truths(import_model(read_model(path), {}), feeds).values()
+    (truth,) = truths(import_model(read_model(path)), feeds).values()
     engines = {maker.__name__: maker(name, str(path), feeds, args) for maker in (ours, *peers)}
     verdicts = {
         key: judge(key, output, truth, 0.02 if args.target == "cuda" else None)

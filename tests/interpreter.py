@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.ir import dims
-from tensorkiln.runtime.executor import Context, Executor, Shapes
+from tensorkiln.ir.scalar import LIBRARY
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.target import Cuda
@@ -41,8 +41,8 @@ class InterpretedCuda(Cuda):
             yield Code(launch.digest, b"")
 
 
-class Interpreted(Executor, Context):
-    time = profile = None
+class Interpreted:
+    """Stands in for an executor and its context."""
 
     def __init__(self, program, target):
         self.program, self.sources, plan = program, target.sources, program.plan
@@ -73,17 +73,14 @@ class Interpreted(Executor, Context):
     def context(self):
         return self
 
-    def run(self, inputs):
-        plan = self.program.plan
-        sizes = plan.signature.bind([array.shape for array in inputs])
-        shapes = Shapes.of(plan, sizes)
-        memory = self.fixed | self._blocks(plan.numbers("scratch", "result"), sizes)
-        memory = self._launch(
-            plan.steps, memory | {n: inputs[plan.blocks[n].number] for n in plan.numbers("input")}, sizes
-        )
-        results = (memory[n] for n in plan.numbers("result"))
-        return shapes, [
-            raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, shapes.results)
+    def run(self, number, inputs, sizes):
+        plan, segment = self.program.plan, self.program.plan.segments[number]
+        memory = self.fixed | self._blocks(plan.numbers("scratch", "result", within=segment), sizes)
+        memory |= {n: inputs[plan.blocks[n].number] for n in plan.numbers("input", within=segment)}
+        memory = self._launch(segment.steps, memory, sizes)
+        results = (memory[n] for n in plan.numbers("result", within=segment))
+        return [
+            raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, segment.results(sizes))
         ]
 
 
@@ -104,7 +101,7 @@ def _prepare():
         return tl.tensor(interpreter.TensorHandle(data, like.dtype), like.type)
 
     # The interpreter has no libdevice.
-    for name in ("tanh", "rint", "pow", "fmod"):
+    for name in ("tanh", "rint", "pow", "fmod", *LIBRARY):
         setattr(libdevice, name, functools.partial(elementwise, getattr(np, name)))
 
     # Its scalars are arrays of one element, which NumPy 2.4 refuses to use as loop bounds.

@@ -28,7 +28,7 @@ def model(text, opset=18, **weights):
 
 
 def graph_of(proto, shapes=None):
-    return import_model(read_model(proto), BuildConfig.parse(None, "fp32", shapes).shapes)
+    return import_model(read_model(proto), BuildConfig.parse(None, "fp32", shapes).profiles)
 
 
 def random_feeds(proto, seed=0, **sizes):

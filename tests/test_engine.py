@@ -121,10 +121,9 @@ def test_threads_share_an_engine(engine):
 
 def test_other_threads_run_during_an_inference():
     engine = tk.build(model("(float[N,1024] x) => (y) { y = MatMul(x, w) }", w=(1024, 1024)), "cpu")
-    inputs, marks = [np.ones((8192, 1024), np.float32)], []
+    (run,), marks = engine.trace({"x": np.ones((8192, 1024), np.float32)}), []
     context, interval = engine.context, sys.getswitchinterval()
-    context.run([inputs[0][:1]])
-    worker = threading.Thread(target=lambda: (context.time(inputs, 1), marks.append("inference")))
+    worker = threading.Thread(target=lambda: (context.time(*run, 1), marks.append("inference")))
     sys.setswitchinterval(60)  # Then this thread runs again only if the other gives up the GIL.
     try:
         worker.start()

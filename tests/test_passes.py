@@ -10,7 +10,7 @@ from support import assert_close, graph_of, model, random_feeds, witness
 import tensorkiln as tk
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.reference import evaluate
 from tensorkiln.ir.types import F16, F32
 from tensorkiln.passes import composites, simplify
 from tensorkiln.passes.pipeline import optimise

@@ -6,7 +6,7 @@ from interpreter import Interpreted, InterpretedCuda
 from support import assert_close, compiled, graph_of, witness
 
 import tensorkiln as tk
-from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.reference import evaluate
 from tensorkiln.passes.pipeline import optimise
 from tensorkiln.runtime import host
 from tensorkiln.targets.choice import choose_target

@@ -11,7 +11,8 @@ from tensorkiln.accuracy.verdict import generated_samples, given_samples, verify
 from tensorkiln.data.generate import generate, sizes_to_check
 from tensorkiln.frontend import registry
 from tensorkiln.frontend.source import read_model
-from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.reference import evaluate
+from tensorkiln.ir.sizing import unmet
 from tensorkiln.passes.pipeline import optimise
 
 FP16_LIMIT = 0.02
@@ -114,7 +115,7 @@ def test_nan_is_a_fault_only_where_the_oracle_has_none():
 
 
 def test_a_model_that_needs_positive_inputs_gets_them():
-    ((_, truth),) = generated_samples(graph_of(model("(float[50] x) => (y) { y = Log(x) }")))
+    ((_, truth, _),) = generated_samples(graph_of(model("(float[50] x) => (y) { y = Log(x) }")))
     assert np.isfinite(truth["y"].oracle).all()
 
 
@@ -149,7 +150,7 @@ def test_the_oracle_keeps_the_type_of_what_decides_an_integer():
 def test_generated_sizes_are_valid_and_above_one():
     signature = graph_of(CASES["embedding"].proto).signature
     sizes = sizes_to_check(signature)
-    assert len(sizes) == 2 and all(map(signature.accepts, sizes))
+    assert len(sizes) == 2 and not any(unmet(signature.requirements, each) for each in sizes)
     assert min(min(each.values()) for each in sizes) > 1
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tensorkiln.config import BuildConfig
+from tensorkiln.config import BuildConfig, Shapes
 from tensorkiln.files import PathLike
 from tensorkiln.runtime import file
 from tensorkiln.runtime.engine import Engine
@@ -19,7 +19,7 @@ def build(
     model: ModelSource,
     target: str | None = None,
     precision: str = "fp32",
-    shapes: Mapping[str, Sequence[Any]] | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
     *,
     progress: Progress | None = None,
 ) -> Engine:
@@ -30,6 +30,7 @@ def build(
         there is one.
     precision: "fp32", or "fp16" on CUDA.
     shapes: by input name, a shape or (min, opt, max). A dynamic dimension that is not given takes any size.
+        A list of such dicts gives several profiles, each with kernels tuned for it.
     progress: called with the name of a phase, how much of it is done, and how much there is.
     """
     from tensorkiln.compiler import compile_graph
@@ -39,7 +40,7 @@ def build(
 
     config = BuildConfig.parse(target, precision, shapes)
     chosen = choose_target(config.target)
-    graph = import_model(read_model(model), config.shapes)
+    graph = import_model(read_model(model), config.profiles)
     return Engine(compile_graph(graph, chosen, config, progress or (lambda phase, done, total: None)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error
@@ -39,24 +39,33 @@ class ShapeRange(NamedTuple):
         return shapes
 
 
+Profile = Mapping[str, ShapeRange]
+Shapes = Mapping[str, Sequence[Any]]
+
+
 @dataclass(frozen=True)
 class BuildConfig:
     """`permitted` holds the types that kernels may use beside the model's own."""
 
     target: str | None = None
     permitted: frozenset[str] = frozenset()
-    shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
+    profiles: tuple[Profile, ...] = ()
 
     @classmethod
     def parse(
-        cls, target: str | None, precision: str, shapes: Mapping[str, Sequence[Any]] | None
+        cls, target: str | None, precision: str, shapes: Shapes | Sequence[Shapes] | None
     ) -> BuildConfig:
         if precision not in PRECISIONS:
             raise Error(f"precision {precision!r} is not supported\nChoose from {', '.join(PRECISIONS)}.")
-        if not isinstance(shapes, Mapping | None):
-            raise Error("shapes must be one dict from input name to a shape or to (min, opt, max)")
-        ranges = {name: ShapeRange.parse(name, given) for name, given in (shapes or {}).items()}
-        return cls(target, frozenset([precision]) - {"fp32"}, ranges)
+        given = [shapes] if isinstance(shapes, Mapping) else shapes or []
+        if not isinstance(given, Sequence) or not all(isinstance(each, Mapping) for each in given):
+            raise Error(
+                "shapes must be a dict from input name to a shape or to (min, opt, max), or a list of such dicts"
+            )
+        profiles = tuple(
+            {name: ShapeRange.parse(name, shape) for name, shape in each.items()} for each in given
+        )
+        return cls(target, frozenset([precision]) - {"fp32"}, profiles)
 
     @property
     def precision(self) -> str:

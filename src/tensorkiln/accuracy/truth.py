@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,27 +10,35 @@ from tensorkiln.accuracy.measure import Truth
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Sizes
-from tensorkiln.ir.evaluate import compute, evaluate, evaluate_values, oracle_types
+from tensorkiln.ir.evaluate import compute
 from tensorkiln.ir.graph import Graph, Value, unmoved
+from tensorkiln.ir.reference import Evaluation, evaluate
 from tensorkiln.ir.types import I32, Array, is_float
 
 
-def truths(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Truth]:
-    own = evaluate(graph, feeds)
-    sizes = graph.signature.bind([feeds[name].shape for name in graph.inputs])
+def truths(
+    graph: Graph, feeds: Mapping[str, Array], taken: set[tuple[str, bool]] | None = None
+) -> dict[str, Truth]:
+    """The branches that the oracle takes are added to `taken`."""
     ranked = {name: ranking for name, y in graph.outputs.items() if (ranking := _ranking(graph, y))}
-    roots = [*graph.outputs.values(), *(scores for scores, _ in ranked.values())]
-    exact = evaluate_values(roots, feeds, sizes, oracle_types(graph))
-    scores = dict(zip(ranked, exact[len(own) :]))
+    scores = {f"\0{name}": value for name, (value, _) in ranked.items()}
+    own, exact = (
+        evaluate(graph, feeds),
+        Evaluation(replace(graph, outputs=graph.outputs | scores), feeds, oracle=True),
+    )
+    if taken is not None:
+        taken |= exact.taken
     return {
         name: Truth(
-            oracle,
+            exact.outputs[name],
             own[name],
-            _parts(value, sizes, itertools.count()) if isinstance(unmoved(value).op, p.Concat) else None,
-            scores.get(name),
+            _parts(value, exact.sizes, itertools.count())
+            if isinstance(unmoved(value).op, p.Concat)
+            else None,
+            exact.outputs.get(f"\0{name}"),
             ranked[name][1] if name in ranked else 0,
         )
-        for (name, value), oracle in zip(graph.outputs.items(), exact)
+        for name, value in graph.outputs.items()
     }
 
 

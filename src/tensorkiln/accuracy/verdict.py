@@ -16,11 +16,13 @@ from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreemen
 from tensorkiln.data.generate import generate, sizes_to_check
 from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
+from tensorkiln.ir import flow
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.types import Array
 
 Feeds = Mapping[str, Array]
-Sample = tuple[Feeds, dict[str, Truth]]
+#: Inputs, what the outputs should be, and the branches that are taken on the way.
+Sample = tuple[Feeds, dict[str, Truth], set[tuple[str, bool]]]
 
 #: The limit in each lower precision, unless the user sets another.
 DEFAULT_MAX_ERROR = {"fp16": 0.02}
@@ -34,6 +36,7 @@ class Verdict:
     shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     witness: str = "ONNX Runtime agrees with the oracle"
     witness_objects: bool = False
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -49,13 +52,15 @@ class Verdict:
             "outputs": outputs,
             "witness": self.witness,
             "input_shapes": self.shapes,
+            "notes": self.notes,
         }
 
 
 def given_samples(graph: Graph, data: Iterable[Feeds]) -> Iterator[Sample]:
     for feeds in data:
         arrays = dict(zip(graph.inputs, graph.signature.arrays(feeds)))
-        yield arrays, truths(graph, arrays)
+        taken: set[tuple[str, bool]] = set()
+        yield arrays, truths(graph, arrays, taken), taken
 
 
 def generated_samples(graph: Graph) -> Iterator[Sample]:
@@ -81,7 +86,10 @@ def verify(
     """`graph` is the model unoptimised. `max_error` is the limit in lower precision."""
     verdict = Verdict()
     witness: Witness | None = Witness(model)
-    for feeds, truth in samples:
+    steps = list(flow.every_step(graph.steps))
+    unseen = {(step.where, side) for step in steps if isinstance(step, flow.If) for side in (True, False)}
+    for feeds, truth, taken in samples:
+        unseen -= taken
         verdict.shapes.append({name: array.shape for name, array in feeds.items()})
         found = run(feeds)
         for name in graph.outputs:
@@ -91,6 +99,13 @@ def verify(
             )
         if witness and (testimony := _objection(witness, model, graph, feeds, truth)):
             (verdict.witness, verdict.witness_objects), witness = testimony, None
+    verdict.notes = [
+        f"the {'then' if side else 'else'} branch of {where} never ran" for where, side in sorted(unseen)
+    ]
+    if not verdict.passed and any(isinstance(step, flow.Host) and step.function == "seed" for step in steps):
+        verdict.notes.append(
+            "the model draws random numbers, so outputs that depend on them cannot be compared"
+        )
     return verdict
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -9,8 +10,9 @@ import onnx
 from tensorkiln.accuracy.measure import Truth, judge, own_limit, relative_error
 from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
-from tensorkiln.ir.evaluate import evaluate_values, oracle_types
-from tensorkiln.ir.graph import Graph
+from tensorkiln.ir import flow
+from tensorkiln.ir.graph import Graph, Scope, ancestry
+from tensorkiln.ir.reference import evaluate
 from tensorkiln.ir.types import Array, is_float
 
 #: ONNX Runtime's own approximations reach 3e-4, as in Sigmoid near -10.
@@ -73,12 +75,14 @@ def disagreement(found: Array, truth: Truth) -> float | None:
 
 def first_disagreement(model: Model, graph: Graph, feeds: Mapping[str, Array]) -> str | None:
     """The first node whose result the witness and the oracle differ on."""
-    named = {name: value for value in graph.values for name in value.names}
+    # What is made inside a branch cannot be asked for outside it.
+    bodies = [body for step in graph.steps for body in flow.bodies(step) if isinstance(body, Scope)]
+    inner = {value for body in bodies for value in ancestry(body.roots()) if value.serial > body.first_serial}
+    named = {name: value for value in graph.values if value not in inner for name in value.names}
     nodes = {name: node for node in model.proto.graph.node for name in node.output if name in named}
-    sizes = graph.signature.bind([feeds[name].shape for name in graph.inputs])
     theirs = Witness(model, [name for name in nodes if name not in graph.outputs]).run(feeds)
-    ours = evaluate_values([named[name] for name in nodes], feeds, sizes, oracle_types(graph))
-    for (name, node), oracle in zip(nodes.items(), ours):
-        if relative_error(theirs[name], oracle) > WITNESS_LIMIT:
+    ours = evaluate(replace(graph, outputs={name: named[name] for name in nodes}), feeds, oracle=True)
+    for name, node in nodes.items():
+        if relative_error(theirs[name], ours[name]) > WITNESS_LIMIT:
             return f"node '{node.name or name}' ({node.op_type})"
     return None

@@ -1,8 +1,11 @@
 """tensorkiln bench"""
 
+import itertools
 import statistics
 from argparse import Namespace
 from collections.abc import Sequence
+
+import numpy as np
 
 from tensorkiln import api
 from tensorkiln.cli import building, output
@@ -28,21 +31,21 @@ def execute(args: Namespace) -> int:
         engine.save(args.saveEngine)
 
     signature = engine.program.plan.signature
-    feeds = timing_inputs(signature, dict(args.shapes), signature.typical_sizes)
+    feeds = timing_inputs(signature, dict(args.shapes))
     output.field("inputs", "generated, " + output.shapes_text((name, x.shape) for name, x in feeds.items()))
     if not args.shapes and any(symbol.high == dims.MAX_SIZE for symbol in signature.symbols):
         output.field("", "The model has dynamic dimensions: choose their sizes with --shapes.")
     latencies = time_calls(lambda: engine.run(feeds), args.warmUp / 1e3, args.duration, args.iterations)
-    inputs = signature.arrays(feeds)
+    runs = engine.trace(feeds)
     output.say("=== Performance summary ===")
     output.say(f"Throughput: {len(latencies) / sum(latencies):.6g} qps")
     output.say(f"Latency: {_summary(latencies, args.percentile)}")
     if engine.target.startswith("cuda"):
-        output.say(
-            f"GPU Compute Time: {_summary(engine.context.time(inputs, min(len(latencies), 2000)), args.percentile)}"
-        )
+        count = max(min(len(latencies), 2000 // max(len(runs), 1)), 1)
+        on_device = [sum(parts) for parts in zip(*(engine.context.time(*run, count) for run in runs))]
+        output.say(f"GPU Compute Time: {_summary(on_device or [0.0], args.percentile)}")
     if args.dumpProfile:
-        _profile(engine, inputs)
+        _profile(engine, runs)
     output.say("Accuracy was not checked: `tensorkiln run` does that.")
     return 0
 
@@ -54,7 +57,7 @@ def _build(args: Namespace) -> Engine:
 
     config = building.config_from(args, building.asked_shapes(args))
     target = choose_target(config.target, fall_back=False)
-    return building.build(import_model(read_model(args.onnx), config.shapes), target, config)
+    return building.build(import_model(read_model(args.onnx), config.profiles), target, config)
 
 
 def percentile(ascending: Sequence[float], percent: float) -> float:
@@ -74,11 +77,12 @@ def _summary(seconds: Sequence[float], percents: Sequence[float]) -> str:
     return ", ".join(f"{name} = {value:.6g} ms" for name, value in figures.items())
 
 
-def _profile(engine: Engine, inputs: Sequence[Array]) -> None:
-    by_step = [
-        [1e3 * s for s in times]
-        for times in zip(*(engine.context.profile(inputs) for _ in range(_PROFILE_RUNS)))
-    ]
+def _profile(engine: Engine, runs: Sequence[tuple[int, list[Array], dims.Sizes]]) -> None:
+    segments = engine.program.plan.segments
+    spent = [np.zeros((len(segment.steps), _PROFILE_RUNS)) for segment in segments]
+    for turn, run in itertools.product(range(_PROFILE_RUNS), runs):
+        spent[run[0]][:, turn] += engine.context.profile(*run)
+    by_step = [(1e3 * times).tolist() for each in spent for times in each]
     totals = [sum(run) for run in zip(*by_step)] or [0.0]
 
     def row(times: Sequence[float], label: str) -> list[str]:

@@ -13,6 +13,6 @@ def execute(args: Namespace) -> int:
     config = building.config_from(args, building.asked_shapes(args))
     building.check_destination(args.output, args.model)
     target = choose_target(config.target)
-    building.build(import_model(read_model(args.model), config.shapes), target, config).save(args.output)
+    building.build(import_model(read_model(args.model), config.profiles), target, config).save(args.output)
     output.field("wrote", f"{args.output} ({Path(args.output).stat().st_size / 1e6:,.2f} MB)")
     return 0

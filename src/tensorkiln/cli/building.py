@@ -1,14 +1,16 @@
 """From parsed flags to a built engine, for every command that builds one."""
 
+import itertools
 import os
+import runpy
 import time
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.cli import output
-from tensorkiln.config import BuildConfig
+from tensorkiln.config import BuildConfig, Shapes
 from tensorkiln.errors import Error
 from tensorkiln.runtime.engine import Engine
 
@@ -17,19 +19,32 @@ if TYPE_CHECKING:
     from tensorkiln.targets.base import Target
 
 
-def asked_shapes(args: Namespace) -> dict[str, Sequence[object]]:
-    """A range where one is given, else the exact shape."""
-    low, usual, high = (dict(shapes) for shapes in (args.min_shapes, args.opt_shapes, args.max_shapes))
-    shapes: dict[str, Sequence[object]] = dict(args.shapes) | usual
-    for name in low | high:
-        if not (name in low and name in high and name in shapes):
-            args.parser.error(f"a range for '{output.printable(name)}' needs its min, opt and max shapes")
-        shapes[name] = (low[name], shapes[name], high[name])
-    return shapes
+def asked_shapes(args: Namespace) -> list[dict[str, Sequence[object]]]:
+    """For each profile: a range where one is given, else the exact shape."""
+    profiles = []
+    for given in itertools.zip_longest(
+        args.min_shapes or [[]], args.opt_shapes, args.max_shapes, fillvalue=[]
+    ):
+        low, usual, high = map(dict, given)
+        shapes: dict[str, Sequence[object]] = dict(args.shapes) | usual
+        for name in low | high:
+            if not (name in low and name in high and name in shapes):
+                args.parser.error(f"a range for '{output.printable(name)}' needs its min, opt and max shapes")
+            shapes[name] = (low[name], shapes[name], high[name])
+        profiles.append(shapes)
+    return profiles
 
 
-def config_from(args: Namespace, shapes: Mapping[str, Sequence[object]]) -> BuildConfig:
+def config_from(args: Namespace, shapes: Sequence[Shapes]) -> BuildConfig:
     return BuildConfig.parse(args.target, "fp16" if args.fp16 else "fp32", shapes)
+
+
+def load_custom_operators(args: Namespace) -> None:
+    for path in getattr(args, "custom_ops", ()):
+        try:
+            runpy.run_path(path)
+        except Exception as error:  # It is the user's code.
+            raise Error(f"cannot load {path}: {type(error).__name__}: {error}") from error
 
 
 def refuse_build_flags(args: Namespace) -> None:

@@ -61,21 +61,29 @@ BUILDING = (
         help="cpu, cuda, or one kind such as cpu:avx2 or cuda:sm_87 (default: the GPU if there is one)",
     ),
     Flag("--fp16", action="store_true", help="run products, convolutions and attention on float16 (CUDA)"),
+    Flag("--custom-ops", action="append", default=[], metavar="F.py", help="a file that defines operators"),
 )
 _SHAPE_LIST = {
     "nargs": "+",
-    "action": "extend",
     "type": polygraphy_shape,
     "default": [],
     "metavar": "NAME:[N,...]",
 }
 POLYGRAPHY_SHAPES = (
-    Flag("--input-shapes", "--inputs", dest="shapes", help="build for exactly these shapes", **_SHAPE_LIST),
+    Flag(
+        "--input-shapes",
+        "--inputs",
+        dest="shapes",
+        action="extend",
+        help="build for exactly these shapes",
+        **_SHAPE_LIST,
+    ),
     *(
         Flag(
             f"--trt-{bound}-shapes",
             dest=f"{bound}_shapes",
-            help=f"the {word} shapes to accept",
+            action="append",
+            help=f"the {word} shapes to accept; repeat for more profiles",
             **_SHAPE_LIST,
         )
         for bound, word in _BOUNDS.items()
@@ -85,7 +93,13 @@ _SHAPE_SPEC = {"type": trtexec_shapes, "default": [], "metavar": "NAME:NxN,..."}
 TRTEXEC_SHAPES = (
     Flag("--shapes", help="the shapes to time; without a range, also the shapes to build for", **_SHAPE_SPEC),
     *(
-        Flag(f"--{bound}Shapes", dest=f"{bound}_shapes", help=f"the {word} shapes to accept", **_SHAPE_SPEC)
+        Flag(
+            f"--{bound}Shapes",
+            dest=f"{bound}_shapes",
+            action="append",
+            help=f"the {word} shapes to accept",
+            **_SHAPE_SPEC,
+        )
         for bound, word in _BOUNDS.items()
     ),
 )

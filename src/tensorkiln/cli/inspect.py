@@ -2,11 +2,13 @@
 
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 
 from tensorkiln.cli import output
-from tensorkiln.ir import dims
+from tensorkiln.data.generate import typical_sizes
+from tensorkiln.ir import dims, flow, host
 from tensorkiln.runtime import file
-from tensorkiln.runtime.plan import Program
+from tensorkiln.runtime.plan import Plan, Program
 
 
 def execute(args: Namespace) -> int:
@@ -26,18 +28,34 @@ def _show_engine(program: Program) -> None:
         ranges = (
             f"{s} {'any' if s.high == dims.MAX_SIZE else f'{s.low}..{s.high}'}" for s in signature.symbols
         )
-        tuned = (f"{text}, tuned for {size}" for text, size in zip(ranges, signature.typical_sizes.values()))
+        tuned = (f"{text}, tuned for {size}" for text, size in zip(ranges, typical_sizes(signature).values()))
         output.field("sizes", "\n".join(map(output.printable, tuned)))
     weights = sum(array.nbytes for _, array in program.weights)
     output.field(
         "weights", f"{len(program.weights)} tensors, {weights / 1e6:,.2f} MB, and {len(plan.setup)} recipes"
     )
-    output.field(
-        "scratch", f"{plan.layout(plan.numbers('scratch'), signature.typical_sizes)[1] / 1e6:,.2f} MB"
-    )
     output.say()
-    rows = ([str(number), step.tactic, output.nodes_text(step)] for number, step in enumerate(plan.steps))
+    rows = ([str(number), *row] for number, row in enumerate(_rows(plan, plan.body, "")))
     output.table(["step", "tactic", "ONNX nodes"], rows)
+
+
+def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, str]]:
+    for step in body.steps:
+        if isinstance(step, flow.Run):
+            yield from (
+                (indent + each.tactic, output.nodes_text(each)) for each in plan.segments[step.segment].steps
+            )
+        elif isinstance(step, flow.Host):
+            kind = "bookkeeping" if step.function in host.BOOKKEEPING else "on the host"
+            yield f"{indent}{kind}: {step.function}", step.where
+        elif isinstance(step, flow.Read):
+            yield f"{indent}read sizes", ", ".join(map(str, step.symbols))
+        elif isinstance(step, flow.If | flow.Loop):
+            for label, inner in zip(
+                ("if", "else") if isinstance(step, flow.If) else ("loop",), flow.bodies(step)
+            ):
+                yield indent + label, step.where
+                yield from _rows(plan, inner, indent + "  ")
 
 
 def _show_model(source: str) -> None:

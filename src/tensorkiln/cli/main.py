@@ -38,9 +38,11 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
+    from tensorkiln.cli.building import load_custom_operators
     from tensorkiln.cli.output import printable
 
     try:
+        load_custom_operators(args)
         # Only the chosen command's imports are paid for.
         status: int = importlib.import_module(f"tensorkiln.cli.{args.module}").execute(args)
     except Error as error:

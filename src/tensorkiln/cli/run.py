@@ -55,10 +55,10 @@ def _run_engine_file(args: Namespace, data: Sequence[Feeds]) -> dict[str, Any]:
 
 
 def _run_model(args: Namespace, data: Sequence[Feeds]) -> dict[str, Any]:
-    config = building.config_from(args, _shapes_of(data) | building.asked_shapes(args))
+    config = building.config_from(args, [_shapes_of(data) | asked for asked in building.asked_shapes(args)])
     target = choose_target(config.target, fall_back=not args.engine)
     model = read_model(args.model)
-    graph = import_model(model, config.shapes)
+    graph = import_model(model, config.profiles)
     for feeds in data:
         graph.signature.bind([array.shape for array in graph.signature.arrays(feeds)])
     if args.onnxrt and not args.engine:
@@ -96,7 +96,7 @@ Runner = Callable[[Feeds], Mapping[str, Array]]
 
 
 def _time(run: Runner, signature: Signature, args: Namespace, data: Sequence[Feeds]) -> dict[str, Any]:
-    feeds = data[0] if data else timing_inputs(signature, dict(args.shapes), signature.typical_sizes)
+    feeds = data[0] if data else timing_inputs(signature, dict(args.shapes))
     seconds = time_calls(lambda: run(feeds), warm_up=0.05, duration=0.5, iterations=5)
     median = statistics.median(seconds) * 1e3
     shapes = output.shapes_text((name, array.shape) for name, array in feeds.items())
@@ -117,6 +117,8 @@ def _show(verdict: Verdict, source: str) -> None:
         "data", "\n".join([source, *(output.shapes_text(shapes.items()) for shapes in verdict.shapes)])
     )
     output.field("witness", verdict.witness)
+    if verdict.notes:
+        output.field("note", "\n".join(map(output.printable, verdict.notes)))
     output.say()
     output.table(
         ["output", "error", "limit", "", ""],

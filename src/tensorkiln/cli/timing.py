@@ -4,19 +4,16 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 
-from tensorkiln.data.generate import generate
+from tensorkiln.data.generate import generate, typical_sizes
 from tensorkiln.ir import dims
-from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.signature import Signature, check_names
 from tensorkiln.ir.types import Array
 
 
-def timing_inputs(
-    signature: Signature, shapes: Mapping[str, tuple[int, ...]], default: Sizes
-) -> dict[str, Array]:
-    """Generated inputs of the given shapes. Dimensions that those leave open take their `default` size."""
+def timing_inputs(signature: Signature, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    """Generated inputs of the given shapes. Dimensions that those leave open take the size that was tuned for."""
     check_names(shapes, [spec.name for spec in signature.inputs])
-    sizes = dict(default)
+    sizes = typical_sizes(signature)
     for spec in signature.inputs:
         atoms = map(dims.as_atom, spec.shape)
         sizes |= {s.name: n for s, n in zip(atoms, shapes.get(spec.name, ())) if isinstance(s, dims.Symbol)}

@@ -1,109 +1,119 @@
-"""Walks an ONNX graph and calls each node's lowering."""
+"""From an ONNX model to a graph of primitives: its inputs, its profiles, and what it may not contain."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir
 
-from tensorkiln.config import ShapeRange
+from tensorkiln.config import Profile
 from tensorkiln.errors import Error
-from tensorkiln.frontend import elementwise, indexing, linear, reductions, shapes, windows  # noqa: F401
-from tensorkiln.frontend.profiles import Declared, input_shapes
-from tensorkiln.frontend.registry import Context, Lowering, element_type, find
+from tensorkiln.frontend import functions, registry, scopes
+from tensorkiln.frontend.context import Context, Unsupported, element_type
+from tensorkiln.frontend.profiles import Declared, covering, input_shapes
+from tensorkiln.frontend.scopes import Form, Held, Operand
 from tensorkiln.frontend.source import Model
+from tensorkiln.frontend.walker import Walker
+from tensorkiln.ir import dims, flow, host
+from tensorkiln.ir.dims import Shape
 from tensorkiln.ir.graph import Graph, Origin, Value
 from tensorkiln.ir.primitives import Input
-from tensorkiln.ir.types import F16, F32, Array
+from tensorkiln.ir.signature import TensorSpec
 
 OLDEST_OPSET = 7
 
 
-def import_model(source: Model, asked: Mapping[str, ShapeRange]) -> Graph:
-    """The model as an unoptimised graph of primitives."""
+def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
+    """The model as an unoptimised graph."""
+    host.load_plugins()
     model = source.parsed()
-    origins = _origins(model.graph)
-    lowerings = _lowerings(source.label, model, origins)
-    g = Context()
-    inputs = _inputs(g, model.graph, asked)
-    values = dict(inputs)
+    origins = _origins(model)
+    _check_operators(source.label, model, origins)
+    # Old models list every weight as an input too.
+    tensors = {t.name or "": t for t in model.graph.inputs if t.name not in model.graph.initializers}
+    declared = {name: _declared(tensor.shape) for name, tensor in tensors.items()}
+    shapes = [
+        input_shapes(declared, profile, f"@{n}" * (len(profiles) > 1))
+        for n, profile in enumerate(profiles or [{}])
+    ]
+    g, widest = Context(), covering(shapes)
+    inputs = {name: _input(g, tensor, widest[name]) for name, tensor in tensors.items()}
+    g.input_symbols = set(dims.symbols_in(dim for shape in widest.values() for dim in shape))
+    g.visible |= g.input_symbols
+    walker = Walker(g, model, origins)
 
-    def lookup(tensor: onnx_ir.Value) -> Value:
-        name = tensor.name or ""
-        if name not in values:
-            if tensor.const_value is None:
-                raise Error(f"nothing in the model produces the tensor '{name}'")
-            values[name] = g.stored(name, _array(tensor.const_value))
-            values[name].names.add(name)
-        return values[name]
+    def run(operands: Sequence[Operand]) -> list[Operand]:
+        return walker.run_model(dict(zip(tensors.values(), operands)))
 
-    for node in model.graph:
-        g.origins = {origins[node]}
-        g.output_names = [output.name or "" for output in node.outputs]
-        try:
-            operands = [lookup(tensor) if tensor and tensor.name else None for tensor in node.inputs]
-            results = _lower(g, lowerings[node], node, operands)
-        except Error as error:
-            raise Error(f"{g.where}: {error}") from error
-        except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
-            # Lowerings assume what the operator's schema promises, such as ranks and list lengths.
-            raise Error(f"{g.where} does not follow its operator's schema: {error}") from error
-        for name, value in zip(g.output_names, results):
-            values[name] = value
-            value.names.add(name)
-    outputs = {tensor.name or "": lookup(tensor) for tensor in model.graph.outputs}
-    return Graph(inputs, outputs, g.checks, tuple(g.requirements.values()), g.rankings)
+    def run_profiles(rest: Sequence[Mapping[str, Shape]]) -> list[Operand]:
+        """Each profile is a branch with kernels of its own. The signature has made sure that one fits."""
+        limits = [(n, *dims.bounds(d)) for name, x in inputs.items() for n, d in zip(x.shape, rest[0][name])]
+        misses = (
+            sum(dims.less(size, low) + dims.less(high, size) for size, low, high in limits) if rest[1:] else 0
+        )
+
+        def first() -> list[Operand]:
+            try:
+                return run([_within_profile(g, x, rest[0][name]) for name, x in inputs.items()])
+            except Error as error:
+                raise Unsupported(str(error)) from error
+
+        g.origins = {Origin(-1, f"profile {len(shapes) - len(rest)}", "Profile")}
+        return scopes.choose(g, dims.equal(misses, 0), first, lambda: run_profiles(rest[1:]), is_last=True)
+
+    results = run_profiles(shapes) if len(shapes) > 1 else run(list(inputs.values()))
+    outputs = {t.name or "": _output(t.name or "", result) for t, result in zip(model.graph.outputs, results)}
+    specs = tuple(
+        tuple(TensorSpec(name, x.dtype, each[name]) for name, x in inputs.items()) for each in shapes
+    )
+    return Graph(
+        inputs, outputs, g.checks, tuple(g.on_inputs), g.rankings, tuple(g.steps), specs if shapes[1:] else ()
+    )
 
 
-def _origins(graph: onnx_ir.Graph) -> dict[onnx_ir.Node, Origin]:
+def _origins(model: onnx_ir.Model) -> dict[onnx_ir.Node, Origin]:
     """Nodes without a name go by their first output."""
-    nodes = enumerate(onnx_ir.traversal.RecursiveGraphIterator(graph))
+    graphs: list[onnx_ir.Graph | onnx_ir.Function] = [model.graph, *model.functions.values()]
+    nodes = enumerate(node for graph in graphs for node in onnx_ir.traversal.RecursiveGraphIterator(graph))
     return {
         n: Origin(i, n.name or next((o.name for o in n.outputs if o.name), ""), n.op_type) for i, n in nodes
     }
 
 
-def _lowerings(
-    label: str, model: onnx_ir.Model, origins: Mapping[onnx_ir.Node, Origin]
-) -> dict[onnx_ir.Node, Lowering]:
-    opset = model.opset_imports.get("", model.opset_imports.get("ai.onnx", OLDEST_OPSET))
-    if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
-        raise Error(
-            f"{label} uses opset {opset}; opsets {OLDEST_OPSET} to {newest} are supported\n"
-            "Export it with another opset, or convert it with onnx.version_converter."
-        )
-    found = {}
+def _check_operators(label: str, model: onnx_ir.Model, origins: Mapping[onnx_ir.Node, Origin]) -> None:
+    opsets = {
+        "" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()
+    }
     missing: dict[str, list[str]] = defaultdict(list)
     for node, origin in origins.items():
-        if lowering := find(node.domain, node.op_type, opset):
-            found[node] = lowering
-        else:
-            missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(f"'{origin.name}'")
+        name, domain = functions.full_name(node), functions.domain_of(node)
+        opset = opsets.get(domain, onnx.defs.onnx_opset_version())
+        if node.op_identifier() in model.functions:
+            continue
+        if not registry.find(name, opset) and not functions.schema_with_body(domain, node.op_type, opset):
+            reason = functions.refusal(name)
+            missing[f"{name} (for {reason})" if reason else name].append(f"'{origin.name}'")
+        elif not domain and not _is_known_version(node.op_type, opset):
+            raise Error(
+                f"{label} uses opset {opset}; opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported\n"
+                "Export it with another opset, or convert it with onnx.version_converter."
+            )
     if missing:
         lines = [
             f"  {op}: {', '.join(names[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}"
             for op, names in missing.items()
         ]
-        advice = "Export the model without them; docs/operators.md lists what is supported."
+        advice = "Export the model without them, or define them in a file for --custom-ops."
         raise Error("\n".join([f"{label} has operators that are not supported:", *lines, advice]))
-    return found
 
 
-def _inputs(g: Context, graph: onnx_ir.Graph, asked: Mapping[str, ShapeRange]) -> dict[str, Value]:
-    # Old models list every weight as an input too.
-    tensors = {tensor.name or "": tensor for tensor in graph.inputs if tensor.name not in graph.initializers}
-    sizes = input_shapes({name: _declared(tensor.shape) for name, tensor in tensors.items()}, asked)
-    inputs = {}
-    for name, tensor in tensors.items():
-        try:
-            if not isinstance(tensor.type, onnx_ir.TensorType) or not tensor.dtype:
-                raise Error("only tensors with an element type are supported")
-            inputs[name] = g.add(Input(name), [], element_type(tensor.dtype), sizes[name])
-        except Error as error:
-            raise Error(f"input '{name}': {error}") from error
-    return inputs
+def _is_known_version(op_type: str, opset: int) -> bool:
+    """An operator of an older opset will do if it had not changed by the oldest that we know."""
+    if opset >= OLDEST_OPSET:
+        return opset <= onnx.defs.onnx_opset_version()
+    return (
+        onnx.defs.has(op_type, opset) and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version <= opset
+    )
 
 
 def _declared(shape: onnx_ir.Shape | None) -> Declared | None:
@@ -116,35 +126,29 @@ def _declared(shape: onnx_ir.Shape | None) -> Declared | None:
     return None if shape is None else [size(dim) for dim in shape]
 
 
-def _array(tensor: onnx_ir.TensorProtocol) -> Array:
-    if isinstance(tensor, onnx_ir.ExternalTensor):
-        stored = f"the weight '{tensor.name}' is stored in {tensor.location}"
-        if not tensor.base_dir:
-            raise Error(f"{stored}\nPass the model by its path, so that this file can be found.")
-        if not Path(tensor.path).is_file():
-            raise Error(f"{stored}, which is missing\nPut that file in {tensor.base_dir}, beside the model.")
+def _input(g: Context, tensor: onnx_ir.Value, shape: Shape) -> Value:
     try:
-        return tensor.numpy()
-    except (OSError, ValueError, TypeError) as error:
+        if not isinstance(tensor.type, onnx_ir.TensorType) or not tensor.dtype:
+            raise Error("only tensors are supported as inputs, not sequences, maps or optionals")
+        return g.add(Input(tensor.name or ""), [], element_type(tensor.dtype), shape)
+    except Error as error:
+        raise Error(f"input '{tensor.name}': {error}") from error
+
+
+def _within_profile(g: Context, x: Value, shape: Shape) -> Value:
+    """An input under the sizes of one profile."""
+    for size, own in zip(x.shape, shape):
+        for symbol in set(dims.symbols_in([own])) - g.visible:
+            g.visible.add(symbol)
+            g.steps.append(flow.Let(symbol, size))
+    return scopes.call_for_tensors(g, "pass", [x], [Form(x.dtype, shape)])[0]
+
+
+def _output(name: str, result: Operand) -> Value:
+    if isinstance(result, Held) and not result.form.is_sequence:
+        return result.handle
+    if not isinstance(result, Value):
         raise Error(
-            f"cannot read the data of '{tensor.name}': {error}\nCopy or export the model again."
-        ) from error
-
-
-def _attribute(attribute: onnx_ir.Attr) -> Any:
-    return _array(attribute.value) if attribute.type == onnx_ir.AttributeType.TENSOR else attribute.value
-
-
-def _lower(g: Context, lowering: Lowering, node: onnx_ir.Node, operands: list[Value | None]) -> list[Value]:
-    if unknown := [name for name in node.attributes if name not in lowering.signature.parameters]:
-        raise Error(f"the attribute '{unknown[0]}' is not supported")
-    while operands and operands[-1] is None:
-        operands.pop()
-    narrow = lowering.computes and any(x and x.dtype == F16 for x in operands)
-    if narrow:
-        operands = [x.cast(F32) if x and x.dtype == F16 else x for x in operands]
-    returned = lowering.function(g, *operands, **{name: _attribute(a) for name, a in node.attributes.items()})
-    results = [returned] if isinstance(returned, Value) else list(returned)
-    if extra := [name for name in g.output_names[len(results) :] if name]:
-        raise Error(f"its optional output '{extra[0]}' is not supported")
-    return [x.cast(F16) if narrow and x.dtype == F32 else x for x in results]
+            f"output '{name}': only tensors are supported as outputs, not sequences or empty optionals"
+        )
+    return result

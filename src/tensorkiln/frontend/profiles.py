@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.config import ShapeRange
+from tensorkiln.config import Profile, ShapeRange
 from tensorkiln.errors import Error
-from tensorkiln.ir import dims
+from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Dim, Shape, Symbol
 from tensorkiln.ir.signature import check_names
 
@@ -15,9 +15,8 @@ Declared = Sequence[int | str | None]
 TYPICAL_SIZE = 128
 
 
-def input_shapes(
-    declared: Mapping[str, Declared | None], asked: Mapping[str, ShapeRange]
-) -> dict[str, Shape]:
+def input_shapes(declared: Mapping[str, Declared | None], asked: Profile, suffix: str) -> dict[str, Shape]:
+    """`suffix` ends the name of each symbol, to keep those of several profiles apart."""
     check_names(asked, declared)
     named: dict[str, Dim] = {}
     shapes: dict[str, Shape] = {}
@@ -32,17 +31,41 @@ def input_shapes(
         for axis, size in enumerate(model_shape or ()):
             label = size if isinstance(size, str) else f"{name}[{axis}]"
             if isinstance(size, int):
+                if size > dims.MAX_SIZE:
+                    raise Error(
+                        f"input '{name}' has a dimension of {size:,}, and the limit is {dims.MAX_SIZE:,}"
+                    )
                 shape.append(size)
             elif name in asked:
                 low, typical, high = (bound[axis] for bound in asked[name])
-                dim = Symbol(label, low, high, typical).dim
+                dim = Symbol(label + suffix, low, high, typical).dim
                 if named.setdefault(label, dim) != dim:
-                    dim = Symbol(f"{name}[{axis}]", low, high, typical).dim
+                    dim = Symbol(f"{name}[{axis}]{suffix}", low, high, typical).dim
                 shape.append(dim)
             else:
-                shape.append(named.setdefault(label, Symbol(label, typical=TYPICAL_SIZE if axis else 1).dim))
+                shape.append(
+                    named.setdefault(label, Symbol(label + suffix, typical=TYPICAL_SIZE if axis else 1).dim)
+                )
         shapes[name] = tuple(shape)
     return shapes
+
+
+def covering(profiles: Sequence[Mapping[str, Shape]]) -> Mapping[str, Shape]:
+    """Shapes that every profile fits in."""
+    if len(profiles) == 1:
+        return profiles[0]
+
+    def size(name: str, axis: int, options: Sequence[Dim]) -> Dim:
+        lows, highs = zip(*map(dims.bounds, options))
+        typical = dims.resolve(options[0], sizing.typical(dims.symbols_in(options)))
+        return Symbol(f"{name}[{axis}]", min(lows), max(highs), typical).dim
+
+    if uneven := [name for name in profiles[0] if len({len(each[name]) for each in profiles}) > 1]:
+        raise Error(f"input '{uneven[0]}' must have the same rank in every profile")
+    columns = {name: zip(*(each[name] for each in profiles)) for name in profiles[0]}
+    return {
+        name: tuple(size(name, *column) for column in enumerate(sizes)) for name, sizes in columns.items()
+    }
 
 
 def _matching(name: str, declared: Declared | None, asked: ShapeRange) -> Declared:

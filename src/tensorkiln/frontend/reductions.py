@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorkiln.errors import Error
-from tensorkiln.frontend.registry import Context, Ints, element_type, lowers
+from tensorkiln.frontend.context import Context, Ints, Unsupported, choice, element_type
+from tensorkiln.frontend.registry import lowers
 from tensorkiln.frontend.shapes import flatten
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import F64, I64, is_float
+from tensorkiln.ir.types import F64, I64, identity_of, is_float
 
 Reduction = Callable[[Context, Value, Sequence[int]], Value]
 
@@ -40,16 +39,23 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _without(g: Context, x: Value, axes: Sequence[int]) -> Value:
-    return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
-
-
 def _reducing(reduction: Reduction) -> Callable[..., Value]:
     def lower(
         g: Context, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Value:
-        chosen = g.axes(axes or [], x.rank) or ([] if noop_with_empty_axes else list(range(x.rank)))
-        return _without(g, reduction(g, x, chosen), [] if keepdims else chosen)
+        named = g.sizes(axes or []) or ([] if noop_with_empty_axes else range(x.rank))
+        flags = g.marked(named, x.rank)
+        if dims.symbols_in(flags):
+            # With axes known only at run time, each becomes a part that is kept and one that is reduced.
+            pairs = [
+                (g.named(flag + (1 - flag) * n), g.named(1 - flag + flag * n))
+                for flag, n in zip(flags, x.shape)
+            ]
+            y = reduction(g, g.reshape(x, [size for pair in pairs for size in pair]), range(1, 2 * x.rank, 2))
+            y = g.reshape(y, y.shape[::2])
+        else:
+            y = reduction(g, x, [axis for axis, flag in enumerate(flags) if flag])
+        return y if keepdims else g.reshape(y, g.without(y.shape, flags, len(set(named))))
 
     return lower
 
@@ -60,11 +66,11 @@ def _locating(kind: str) -> Callable[..., Value]:
         size = x.shape[axis]
         g.require(size - 1, "an empty axis has no extreme", size)
         found = x.apply("eq", g.reduce(kind, x, [axis])) | x.is_nan()
-        positions = g.reshape(g.iota(size), replaced([1] * x.rank, axis, size))
+        positions = g.along(g.iota(size), axis, x.rank)
         pick, missing = ("max", -1) if select_last_index else ("min", dims.MAX_SIZE)
         index = g.reduce(pick, found.select(positions, g.fill(missing, I64)), [axis])
         g.rankings[index] = (x, axis)
-        return _without(g, index, [] if keepdims else [axis])
+        return index if keepdims else g.reshape(index, index.shape[:axis] + index.shape[axis + 1 :])
 
     return lower
 
@@ -73,6 +79,56 @@ for _op_type, _reduction in _REDUCTIONS.items():
     lowers(_op_type)(_reducing(_reduction))
 lowers("ArgMax")(_locating("max"))
 lowers("ArgMin")(_locating("min"))
+
+
+def _scanning(kind: str) -> Callable[..., Value]:
+    def lower(g: Context, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        (flags,), shape = g.chosen(axis, x.rank), x.shape
+        if dims.symbols_in(flags):
+            # With the axis known only at run time, the tensor is [before it, along it, after it].
+            sides = [
+                [sum(flags[number + 1 :]), flag, sum(flags[:number])] for number, flag in enumerate(flags)
+            ]
+            parts = (
+                [g.named(1 + side[part] * (size - 1)) for side, size in zip(sides, shape)]
+                for part in range(3)
+            )
+            x, flags = g.reshape(x, [dims.product(sizes) for sizes in parts]), [0, 1, 0]
+        along = flags.index(1)
+        x = g.flip(x, along) if reverse else x
+        y = g.scan(
+            kind, g.pad(x, [flag * exclusive for flag in flags], x.shape, identity_of(kind, x.dtype)), along
+        )
+        return g.reshape(g.flip(y, along) if reverse else y, shape)
+
+    return lower
+
+
+lowers("CumSum")(_scanning("sum"))
+lowers("CumProd")(_scanning("prod"))
+
+
+def best_positions(g: Context, x: Value, k: dims.Dim, largest: bool = True) -> Value:
+    """Along the last axis."""
+    g.require(x.shape[-1] - k, "k must not exceed the size of the axis", k, x.shape[-1])
+    return g.add(p.TopK(largest), [x], I64, (*x.shape[:-1], k))
+
+
+@lowers("TopK")
+def top_k(
+    g: Context, x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
+    # Sorted is one of the orders that sorted=0 allows.
+    axis, (count,) = g.axis(axis, x.rank), g.extents(k if isinstance(k, Value) else [k])
+    positions = g.move_axis(best_positions(g, g.move_axis(x, axis, -1), count, bool(largest)), -1, axis)
+    g.rankings[positions] = (x, axis)
+    return [g.take_along(x, axis, positions), positions]
+
+
+@lowers("LpNormalization")
+def lp_normalize(g: Context, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    length = _REDUCTIONS[f"ReduceL{choice('p', p, (1, 2))}"](g, x, [g.axis(axis, x.rank)])
+    return length.apply("eq", 0).select(0, x / length)
 
 
 @lowers("GlobalAveragePool")
@@ -107,6 +163,13 @@ def _over_trailing_axes(modern: Callable[..., Value]) -> Callable[..., Value]:
     return lower
 
 
+@lowers("Hardmax", since=13)
+def hardmax(g: Context, x: Value, *, axis: int = -1) -> Value:
+    positions = g.along(g.iota(x.shape[axis]), axis, x.rank)
+    return positions.apply("eq", _locating("max")(g, x, axis=axis)).cast(x.dtype)
+
+
+lowers("Hardmax")(_over_trailing_axes(hardmax))
 lowers("Softmax")(_over_trailing_axes(softmax))
 lowers("LogSoftmax")(_over_trailing_axes(log_softmax))
 
@@ -124,7 +187,7 @@ def _stashed(x: Value, stash_type: int) -> Value:
     return x.cast(max(x.dtype, element_type(stash_type), key=lambda dtype: dtype.itemsize))
 
 
-@lowers("LayerNormalization")
+@lowers("LayerNormalization", rounded=1)
 def layer_norm(
     g: Context,
     x: Value,
@@ -171,7 +234,7 @@ def batch_norm(
     training_mode: int = 0,
 ) -> Value:
     if training_mode:
-        raise Error("training mode is not supported")
+        raise Unsupported("training mode is not supported")
     # Before opset 9, spatial=0 gives each element of a sample its own statistics.
     scale, bias, mean, variance = (
         _per_channel(g, v, x) if spatial and x.rank > 1 else v for v in (scale, bias, mean, variance)

@@ -1,17 +1,15 @@
 """Operators that make constants, read shapes or rearrange elements."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.errors import Error
-from tensorkiln.frontend.registry import Context, Ints, moves
-from tensorkiln.ir import dims, folding
-from tensorkiln.ir.builder import replaced
+from tensorkiln.frontend.context import Context, Ints, choice, element_type, may_be_negative
+from tensorkiln.frontend.registry import moves
+from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import F32, I64, Array, is_float
+from tensorkiln.ir.types import F32, F64, I64, Array, is_float
 
 
 @moves("Constant")
@@ -29,17 +27,10 @@ def constant(
     return g.stored(g.output_names[0], array)
 
 
-def _extents(g: Context, shape: Ints) -> list[Dim]:
-    sizes = g.sizes(shape)
-    for size in sizes:
-        g.require(size, "a size must not be negative", size)
-    return sizes
-
-
 @moves("ConstantOfShape")
 def constant_of_shape(g: Context, shape: Value, *, value: Array | None = None) -> Value:
     scalar = g.stored("", np.zeros((), F32) if value is None else value.reshape(()))
-    return g.broadcast(scalar, _extents(g, shape))
+    return g.broadcast(scalar, g.extents(shape))
 
 
 @moves("Shape")
@@ -54,27 +45,40 @@ def size_of(g: Context, x: Value) -> Value:
 
 @moves("Range")
 def range_of(g: Context, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    count: Dim
-    if is_float(start.dtype):
-        (first,), (last,), (step,) = map(g.floats, (start, limit, delta))
-        count = math.ceil((last - first) / step)
-    else:
-        (span,), (stride,) = g.sizes(limit.cast(I64) - start.cast(I64)), g.ints(delta)
-        count = dims.ceildiv(span * (stride // abs(stride)), abs(stride))
     working = F32 if is_float(start.dtype) and start.dtype.itemsize < 4 else start.dtype
-    steps = g.iota(dims.maximum(count, 0)).cast(working)
-    return (steps * delta.cast(working) + start.cast(working)).cast(start.dtype)
+    first, last, step = (g.scalar(x).cast(working) for x in (start, limit, delta))
+    if step.number and not is_float(working):
+        stride = int(step.number)
+        count = dims.ceildiv(
+            g.sizes(last.cast(I64) - first.cast(I64))[0] * (stride // abs(stride)), abs(stride)
+        )
+    else:
+        (count,) = g.sizes(((last.cast(F64) - first.cast(F64)) / step.cast(F64)).apply("ceil"))
+    (count,) = g.extents([dims.maximum(count, 0)])
+    return (g.iota(count).cast(working) * step + first).cast(start.dtype)
 
 
 @moves("Reshape")
 def reshape(g: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = [x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(g.sizes(shape))]
-    if sizes.count(-1) == 1:
-        inferred = sizes.index(-1)
-        sizes[inferred] = dims.floordiv(x.size, -dims.product(sizes))
-    for size in sizes:
-        g.require(size, "a size must not be negative", size)
-    return g.reshape(x, sizes)
+    def is_(size: Dim, special: int) -> Dim:
+        """Only a number, or a size from data, is taken to be one of the special values."""
+        return g.settle(dims.equal(size, special), 0) if isinstance(size, int) or may_be_negative(size) else 0
+
+    sizes = g.sizes(shape)
+    inferred = [is_(size, -1) for size in sizes]
+    g.require(1 - sum(inferred), "only one size may be -1", sum(inferred))
+    copied = [
+        0 if allowzero else is_(size, 0) * old for size, old in zip(sizes, (*x.shape, *[0] * len(sizes)))
+    ]
+    sizes = g.extents([size + 2 * flag + old for size, flag, old in zip(sizes, inferred, copied)])
+    rest = dims.floordiv(x.size, dims.product(sizes))
+    return g.reshape(
+        x,
+        [
+            g.named(size + flag * (rest - 1)) if dims.free(flag) else size + flag * (rest - 1)
+            for size, flag in zip(sizes, inferred)
+        ],
+    )
 
 
 @moves("Flatten")
@@ -88,18 +92,23 @@ def squeeze(g: Context, x: Value, axes: Ints | None = None) -> Value:
         for size in filter(dims.free, x.shape):
             # The rank of the result would depend on whether this is 1.
             g.require(dims.maximum(size - 2, -size), "with no axes given, a dynamic size must not be 1", size)
-    dropped = [i for i, size in enumerate(x.shape) if size == 1] if axes is None else g.axes(axes, x.rank)
-    for axis in dropped:
-        g.require_equal(x.shape[axis], 1, "a squeezed axis must have size 1")
-    return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = g.marked(axes, x.rank)
+    for flag, size in zip(dropped, x.shape):
+        g.require_equal(1 + flag * (size - 1), 1, "a squeezed axis must have size 1")
+    return g.reshape(x, g.without(x.shape, dropped, len(g.sizes(axes))))
 
 
 @moves("Unsqueeze")
 def unsqueeze(g: Context, x: Value, axes: Ints) -> Value:
-    shape = list(x.shape)
-    for axis in sorted(g.axes(axes, x.rank + len(g.ints(axes)))):
-        shape.insert(axis, 1)
-    return g.reshape(x, shape)
+    count = len(g.sizes(axes))
+    added = g.marked(axes, x.rank + count)
+    g.require_equal(sum(added), count, "an axis must not be named twice")
+    shape = []
+    for axis, flag in enumerate(added):
+        kept = sum(dims.equal(axis - sum(added[:axis]), old) * size for old, size in enumerate(x.shape))
+        shape.append(flag + (1 - flag) * kept)
+    return g.reshape(x, list(map(g.named, shape)) if dims.symbols_in(added) else shape)
 
 
 @moves("Transpose")
@@ -109,12 +118,12 @@ def transpose(g: Context, x: Value, *, perm: Sequence[int] | None = None) -> Val
 
 @moves("Expand")
 def expand(g: Context, x: Value, shape: Value) -> Value:
-    return g.broadcast(x, g.common_shape(x.shape, tuple(_extents(g, shape))))
+    return g.broadcast(x, g.common_shape(x.shape, tuple(g.extents(shape))))
 
 
 @moves("Tile")
 def tile(g: Context, x: Value, repeats: Value) -> Value:
-    pairs = list(zip(_extents(g, repeats), x.shape, strict=True))
+    pairs = list(zip(g.extents(repeats), x.shape, strict=True))
     spaced = g.reshape(x, [n for size in x.shape for n in (1, size)])
     return g.reshape(g.broadcast(spaced, [n for pair in pairs for n in pair]), [a * b for a, b in pairs])
 
@@ -133,32 +142,39 @@ def split(
         each = dims.ceildiv(x.shape[axis], count)
         sizes = [dims.clamp(x.shape[axis] - i * each, 0, each) for i in range(count)]
     else:
-        sizes = _extents(g, split)
+        sizes = g.extents(split)
         g.require_equal(sum(sizes), x.shape[axis], "the parts must add up to the size of the axis")
     return [g.narrow(x, axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-
-
-def _from_end(position: Dim, size: Dim) -> Dim:
-    return position + size * folding.less(position, 0)
 
 
 @moves("Slice")
 def slice_of(
     g: Context, x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
-    bounds = list(zip(g.sizes(starts), g.sizes(ends), strict=True))
-    chosen = range(len(bounds)) if axes is None else g.axes(axes, x.rank)
-    strides = [1] * len(bounds) if steps is None else g.ints(steps)
-    first: list[Dim] = [0] * x.rank
-    shape, every = list(x.shape), [1] * x.rank
-    for axis, (start, end), step in zip(chosen, bounds, strides, strict=True):
-        size, back = x.shape[axis], step // abs(step) < 0
-        first[axis] = dims.clamp(_from_end(start, size), 0, size - back)
-        stop = dims.clamp(_from_end(end, size), -back, size - back)
-        every[axis] = max(-dims.MAX_SIZE, min(step, dims.MAX_SIZE))
-        span = first[axis] - stop if back else stop - first[axis]
-        shape[axis] = dims.maximum(dims.ceildiv(span, abs(every[axis])), 0)
-    return g.slice(x, first, shape, every)
+    def by_axis(given: Ints, default: int) -> list[Dim]:
+        values = [
+            dims.clamp(n, -dims.MAX_SIZE, dims.MAX_SIZE) if isinstance(n, int) else n for n in g.sizes(given)
+        ]
+        return g.by_axis(range(len(values)) if axes is None else axes, values, [default] * x.rank)
+
+    strides = [1] * x.rank if steps is None else by_axis(steps, 1)
+    first, shape = [], []
+    for size, start, end, step in zip(x.shape, by_axis(starts, 0), by_axis(ends, dims.MAX_SIZE), strides):
+        back, length = g.settle(dims.less(step, 0), 0), g.settle(dims.maximum(step, -step))
+        g.require(length - 1, "a step must not be zero", step)
+        start = g.settle(dims.clamp(start + size * dims.less(start, 0), 0, size - back))
+        if end == dims.MAX_SIZE and back == 0:
+            stop = size
+        else:
+            stop = g.settle(dims.clamp(end + size * dims.less(end, 0), -back, size - back))
+        whole = start == 0 and stop == size and step == 1
+        first.append(start)
+        shape.append(
+            size
+            if whole
+            else g.settle(dims.maximum(dims.ceildiv((stop - start) * (1 - 2 * back), length), 0))
+        )
+    return g.slice(x, first, shape, strides)
 
 
 @moves("Pad")
@@ -172,17 +188,15 @@ def pad(
     mode: str = "constant",
     value: float = 0.0,
 ) -> Value:
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise Error(f"mode='{mode}' is not supported")
     amounts = g.sizes(pads)
-    chosen = range(x.rank) if axes is None else g.axes(axes, x.rank)
-    before: list[Dim] = [0] * x.rank
-    shape = list(x.shape)
-    for axis, low, high in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        before[axis], shape[axis] = low, x.shape[axis] + low + high
-        g.require(shape[axis], "more is cut from an axis than it has", shape[axis])
-    if mode != "constant":
-        for axis in chosen:
+    half = len(amounts) // 2
+    before, after = (
+        g.by_axis(range(x.rank) if axes is None else axes, side, [0] * x.rank)
+        for side in (amounts[:half], amounts[half:])
+    )
+    shape = g.extents([size + low + high for size, low, high in zip(x.shape, before, after)])
+    if choice("mode", mode, ("constant", "edge", "reflect", "wrap")) != "constant":
+        for axis in range(x.rank):
             x = _repeat_border(g, x, axis, before[axis], shape[axis], mode)
         return x
     filler = g.fill(value, x.dtype) if constant_value is None else g.reshape(constant_value, ())
@@ -206,6 +220,34 @@ def _repeat_border(g: Context, x: Value, axis: int, before: Dim, count: Dim, mod
         position = position.apply("rem", last + 1)
     else:
         position = last - abs(abs(position).apply("rem", last * 2) - last)
-    sources: list[int | Value] = list(range(x.rank))
-    sources[axis] = g.reshape(position, replaced([1] * x.rank, axis, count))
-    return g.gather(x, sources, replaced(x.shape, axis, count))
+    return g.take(x, axis, position)
+
+
+@moves("EyeLike")
+def eye_like(g: Context, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    rows, columns = x.shape
+    return (
+        (g.iota(columns) - g.along(g.iota(rows), 0, 2))
+        .apply("eq", k)
+        .cast(element_type(dtype) if dtype else x.dtype)
+    )
+
+
+def _block_order(mode: str) -> tuple[int, ...]:
+    """The order of [batch, channel, row, row in block, column, column in block] when blocks lie in depth."""
+    return (0, 3, 5, 1, 2, 4) if choice("mode", mode, ("DCR", "CRD")) == "DCR" else (0, 1, 3, 5, 2, 4)
+
+
+@moves("DepthToSpace")
+def depth_to_space(g: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (batch, depth, rows, columns), order = x.shape, _block_order(mode)
+    spread = (batch, depth // blocksize**2, rows, blocksize, columns, blocksize)
+    y = g.transpose(g.reshape(x, [spread[axis] for axis in order]), [order.index(axis) for axis in range(6)])
+    return g.reshape(y, (*spread[:2], rows * blocksize, columns * blocksize))
+
+
+@moves("SpaceToDepth")
+def space_to_depth(g: Context, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, depth, rows, columns = x.shape
+    y = g.reshape(x, (batch, depth, rows // blocksize, blocksize, columns // blocksize, blocksize))
+    return g.reshape(g.transpose(y, _block_order(mode)), (batch, depth * blocksize**2, *y.shape[2::2]))

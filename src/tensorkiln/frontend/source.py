@@ -10,6 +10,8 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike
+from tensorkiln.frontend.context import Unsupported
+from tensorkiln.ir.types import Array
 
 ModelSource = PathLike | bytes | onnx.ModelProto
 
@@ -88,3 +90,25 @@ def _download(label: str) -> Path:
         reason = str(error).strip().splitlines()[0]
         raise Error(f"cannot fetch {label}: {reason}\nCheck the name and the network.") from error
     return path
+
+
+def read_tensor(tensor: onnx_ir.TensorProtocol) -> Array:
+    """External data is memory-mapped, and must lie in the model's folder."""
+    if isinstance(tensor, onnx_ir.ExternalTensor):
+        stored = f"the weight '{tensor.name}' is stored in {tensor.location}"
+        if not tensor.base_dir:
+            raise Unsupported(f"{stored}\nPass the model by its path, so that this file can be found.")
+        if not Path(tensor.path).resolve().is_relative_to(tensor.base_dir):
+            raise Unsupported(
+                f"{stored}, which is outside the model's folder\nKeep the data beside the model."
+            )
+        if not Path(tensor.path).is_file():
+            raise Unsupported(
+                f"{stored}, which is missing\nPut that file in {tensor.base_dir}, beside the model."
+            )
+    try:
+        return tensor.numpy()
+    except (OSError, ValueError, TypeError) as error:
+        raise Unsupported(
+            f"cannot read the data of '{tensor.name}': {error}\nCopy or export the model again."
+        ) from error

@@ -1,9 +1,11 @@
-"""Convolution and pooling. ONNX is channels-first and the primitives are channels-last."""
+"""Convolutions. ONNX is channels-first and the primitives are channels-last."""
 
+import math
 from collections.abc import Sequence
 
 from tensorkiln.errors import Error
-from tensorkiln.frontend.registry import Context, lowers
+from tensorkiln.frontend.context import Context, choice
+from tensorkiln.frontend.registry import lowers
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
@@ -12,8 +14,10 @@ from tensorkiln.ir.graph import Value
 
 Lengths = Sequence[int] | None
 
+_AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
-def _slide(
+
+def slide(
     g: Context,
     x: Value,
     size: Sequence[int],
@@ -26,8 +30,7 @@ def _slide(
     """The window, the spatial shape of the result, and that of the padded input."""
     rank = x.rank - 2
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise Error(f"auto_pad='{auto_pad}' is not supported")
+    choice("auto_pad", auto_pad, _AUTO_PADS)
     if min(*size, *strides, *dilations) < 1:
         raise Error("kernel sizes, strides and dilations must be positive")
     before: list[Dim] = []
@@ -81,51 +84,107 @@ def conv(
     x = g.conform(
         x, replaced(x.shape, 1, inputs * group), "the input must have the channels that the weights take"
     )
-    window, counts, _ = _slide(g, x, size, strides, dilations, pads, auto_pad)
+    window, counts, _ = slide(g, x, size, strides, dilations, pads, auto_pad)
     operands = [g.move_axis(x, 1, -1), g.move_axis(w, 1, -1)]
     y = g.add(p.Conv(window, group), operands, x.dtype, (x.shape[0], *counts, outputs))
     return g.move_axis(y if bias is None else y + g.broadcast(bias, y.shape), -1, 1)
 
 
-def _pool(g: Context, kind: str, x: Value, window: p.Window, counts: Shape) -> Value:
-    return g.add(p.Pool(kind, window), [x], x.dtype, (x.shape[0], *counts, x.shape[-1]))
+def _dilated(g: Context, w: Value, axis: int, dilation: int) -> Value:
+    """With zeros between its elements along one axis."""
+    shape = w.shape[: axis + 1], w.shape[axis + 1 :]
+    spaced = g.pad(
+        g.reshape(w, (*shape[0], 1, *shape[1])), [0] * (w.rank + 1), (*shape[0], dilation, *shape[1])
+    )
+    return g.narrow(
+        g.reshape(spaced, replaced(w.shape, axis, w.shape[axis] * dilation)),
+        axis,
+        0,
+        (w.shape[axis] - 1) * dilation + 1,
+    )
 
 
-@lowers("MaxPool")
-def max_pool(
+@lowers("ConvTranspose")
+def conv_transpose(
     g: Context,
     x: Value,
+    w: Value,
+    bias: Value | None = None,
     *,
-    kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     dilations: Lengths = None,
-    pads: Lengths = None,
-    storage_order: int = 0,
-    strides: Lengths = None,
-) -> Value:
-    # `storage_order` concerns only the optional output of indices.
-    window, counts, _ = _slide(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return g.move_axis(_pool(g, "max", g.move_axis(x, 1, -1), window, counts), -1, 1)
-
-
-@lowers("AveragePool")
-def average_pool(
-    g: Context,
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Lengths = None,
+    group: int = 1,
+    kernel_shape: Lengths = None,
+    output_padding: Lengths = None,
+    output_shape: Lengths = None,
     pads: Lengths = None,
     strides: Lengths = None,
 ) -> Value:
-    window, counts, padded = _slide(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    total = _pool(g, "sum", g.move_axis(x, 1, -1), window, counts)
-    # The divisor is the same pool over ones. What overhangs the padding in ceil mode never counts.
-    if count_include_pad:
-        window = p.Window(window.size, window.strides, window.dilations, (0,) * len(counts))
-    ones = g.fill(1, x.dtype, (1, *(padded if count_include_pad else x.shape[2:]), 1))
-    return g.move_axis(total / _pool(g, "sum", ones, window, counts), -1, 1)
+    """One ordinary convolution computes every phase of the stride as more channels, and a view interleaves them."""
+    rank = x.rank - 2
+    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    if list(kernel_shape or w.shape[2:]) != list(w.shape[2:]):
+        raise Error(f"weights {dims.show(w.shape)} do not fit kernel_shape")
+    for axis, dilation in enumerate(dilations or (), 2):
+        w = _dilated(g, w, axis, dilation)
+    inputs, outputs, *reach = g.ints(w.shape)
+    taps = [-(-k // stride) for k, stride in zip(reach, strides, strict=True)]
+    pairs = [n for pair in zip(taps, strides) for n in pair]
+    w = g.pad(w, [0] * w.rank, (inputs, outputs, *(t * s for t, s in zip(taps, strides))))
+    w = g.reshape(w, (group, inputs // group, outputs, *pairs))
+    tap_axes = range(3, w.rank, 2)
+    for axis in tap_axes:
+        w = g.flip(w, axis)
+    w = g.transpose(w, (0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes))
+    w = g.reshape(w, (group * math.prod(strides) * outputs, inputs // group, *taps))
+    y = g.move_axis(conv(g, x, w, group=group, pads=[t - 1 for t in taps] * 2), 1, -1)
+    batch, *counts, _ = y.shape
+    y = g.reshape(y, (batch, *counts, group, *strides, outputs))
+    y = g.transpose(
+        y, (0, *(n for axis in range(1, rank + 1) for n in (axis, axis + rank + 1)), rank + 1, y.rank - 1)
+    )
+    y = g.reshape(y, (batch, *(n * stride for n, stride in zip(counts, strides)), group * outputs))
+
+    before: list[Dim] = []
+    sizes: list[Dim] = []
+    for axis, (n, k, stride, extra) in enumerate(
+        zip(x.shape[2:], reach, strides, output_padding or [0] * rank)
+    ):
+        full = (n - 1) * stride + k + extra
+        if output_shape or choice("auto_pad", auto_pad, _AUTO_PADS).startswith("SAME"):
+            sizes.append(output_shape[axis - rank] if output_shape else n * stride)
+            before.append(-((dims.maximum(full - sizes[-1], 0) + (auto_pad != "SAME_UPPER")) // 2))
+        else:
+            sizes.append(full - pads[axis] - pads[axis + rank])
+            before.append(-pads[axis])
+    y = g.pad(y, (0, *before, 0), (batch, *g.extents(sizes), group * outputs))
+    return g.move_axis(y if bias is None else y + bias, -1, 1)
+
+
+@lowers("Col2Im")
+def columns_to_image(
+    g: Context,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Lengths = None,
+    pads: Lengths = None,
+    strides: Lengths = None,
+) -> Value:
+    sizes, block = g.extents(image_shape), g.extents(block_shape)
+    rank = len(sizes)
+    strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    padded = [size + pads[axis] + pads[axis + rank] for axis, size in enumerate(sizes)]
+    counts = g.extents(
+        [(n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(padded, block, dilations, strides)]
+    )
+    outer = (x.shape[0], x.shape[1] // dims.product(block))
+    updates = g.reshape(x, (*outer, *block, *counts))
+    positions = [g.along(g.iota(size), axis, updates.rank) for axis, size in enumerate(updates.shape)]
+    places = [
+        positions[2 + axis] * dilations[axis] + positions[2 + rank + axis] * strides[axis]
+        for axis in range(rank)
+    ]
+    image = g.scatter(g.fill(0, x.dtype, (*outer, *padded)), [0, 1, *places], updates, "sum")
+    return g.slice(image, (0, 0, *pads[:rank]), (*outer, *sizes))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tensorkiln.ir.dims import Dim, Shape
 from tensorkiln.ir.graph import Origin, Value
 from tensorkiln.ir.scalar import operand_type, result_type
 from tensorkiln.ir.signature import Requirement
-from tensorkiln.ir.types import BOOL, I64, Array, DType, Number, as_number
+from tensorkiln.ir.types import BOOL, I32, I64, Array, DType, Number, as_number
 
 
 class Builder:
@@ -22,8 +23,9 @@ class Builder:
 
     def __init__(self) -> None:
         self.origins: set[Origin] = set()
-        self.requirements: dict[Dim, Requirement] = {}
-        self._made: dict[tuple[object, ...], Value] = {}
+        self.requirements: MutableMapping[Dim, Requirement] = {}
+        self.serials = itertools.count()
+        self._made: MutableMapping[tuple[object, ...], Value] = {}
 
     def add(self, op: p.Op, inputs: Sequence[Value], dtype: DType, shape: Sequence[Dim]) -> Value:
         inputs, shape = tuple(inputs), tuple(shape)
@@ -51,16 +53,17 @@ class Builder:
 
     @property
     def where(self) -> str:
-        return " and ".join(f"node '{o.name}' ({o.op_type})" for o in sorted(self.origins))
+        return " and ".join(map(str, sorted(self.origins)))
 
     def require(self, slack: Dim, message: str, *shown: Dim) -> None:
         """Demands slack >= 0: now if that can be decided, otherwise whenever the model is run."""
         if dims.bounds(slack)[1] < 0:
-            raise Error(f"{message} (here {' and '.join(map(str, shown))})")
-        if not dims.at_most(0, slack):
-            self.requirements.setdefault(
-                slack, Requirement(slack, f"{self.where}: {message}".removeprefix(": "), shown)
-            )
+            raise Error(f"{message} (here {' and '.join(map(str, shown))})" if shown else message)
+        if slack not in self.requirements and not dims.at_most(0, slack):
+            self._defer(Requirement(slack, f"{self.where}: {message}".removeprefix(": "), shown))
+
+    def _defer(self, requirement: Requirement) -> None:
+        self.requirements[requirement.slack] = requirement
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> None:
         self.require(a - b, message, a, b)
@@ -80,12 +83,12 @@ class Builder:
         return self.add(p.Fill(as_number(value, dtype)), [], dtype, shape)
 
     def literal(self, elements: Array | Sequence[Dim] | Dim, dtype: DType = I64) -> Value:
-        array = np.asarray(elements, object)
+        array = elements if isinstance(elements, np.ndarray) else np.asarray(elements, object)
         flat: tuple[Any, ...]
         if any(isinstance(e, dims.Poly) for e in array.flat):
             flat = tuple(e if isinstance(e, dims.Poly) else int(e) for e in array.flat)
         else:
-            flat = tuple(array.astype(dtype).ravel().tolist())
+            flat = tuple(array.astype(dtype, copy=False).ravel().tolist())
             if len(set(map(repr, flat))) == 1:
                 return self.add(p.Fill(flat[0]), [], dtype, array.shape)
         return self.add(p.Literal(flat), [], dtype, array.shape)
@@ -146,16 +149,25 @@ class Builder:
         return self.add(p.Broadcast(), [x], x.dtype, shape)
 
     def slice(
-        self, x: Value, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[int] = ()
+        self, x: Value, starts: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[Dim] = ()
     ) -> Value:
         return self.add(p.Slice(tuple(starts), tuple(steps or [1] * x.rank)), [x], x.dtype, shape)
 
     def narrow(self, x: Value, axis: int, start: Dim, count: Dim) -> Value:
         return self.slice(x, replaced([0] * x.rank, axis, start), replaced(x.shape, axis, count))
 
+    def flip(self, x: Value, axis: int) -> Value:
+        return self.slice(
+            x, replaced([0] * x.rank, axis, x.shape[axis] - 1), x.shape, replaced([1] * x.rank, axis, -1)
+        )
+
     def pad(self, x: Value, before: Sequence[Dim], shape: Sequence[Dim], value: Number = 0) -> Value:
         if tuple(shape) == x.shape and all(amount == 0 for amount in before):
             return x
+        if all(
+            dims.at_most(b, 0) and dims.at_most(n - b, size) for b, n, size in zip(before, shape, x.shape)
+        ):
+            return self.slice(x, [-amount for amount in before], shape)
         return self.add(p.Pad(tuple(before), as_number(value, x.dtype)), [x], x.dtype, shape)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
@@ -169,9 +181,51 @@ class Builder:
 
     def gather(self, x: Value, sources: Sequence[int | Value], shape: Sequence[Dim]) -> Value:
         """Each axis of `x` is indexed by an axis of the result, or by a tensor that broadcasts to it."""
-        op = p.Gather(tuple(source if isinstance(source, int) else None for source in sources))
-        indices = [self.broadcast(source, shape) for source in sources if isinstance(source, Value)]
-        return self.add(op, [x, *indices], x.dtype, shape)
+        axes, indices = self._indexing(sources, shape)
+        return self.add(p.Gather(axes), [x, *indices], x.dtype, shape)
+
+    def _indexing(
+        self, sources: Sequence[int | Value], shape: Sequence[Dim]
+    ) -> tuple[tuple[int | None, ...], list[Value]]:
+        indices = [self.broadcast(source.cast(I64), shape) for source in sources if isinstance(source, Value)]
+        return tuple(source if isinstance(source, int) else None for source in sources), indices
+
+    def take(self, x: Value, axis: int, indices: Value) -> Value:
+        """As NumPy's `take`."""
+        after = x.shape[axis + 1 :]
+        shape = (*x.shape[:axis], *indices.shape, *after)
+        lookup = self.reshape(indices, (*indices.shape, *[1] * len(after)))
+        return self.gather(x, [*range(axis), lookup, *range(axis + indices.rank, len(shape))], shape)
+
+    def take_along(self, x: Value, axis: int, indices: Value) -> Value:
+        """As NumPy's `take_along_axis`."""
+        return self.gather(x, [*range(axis), indices, *range(axis + 1, x.rank)], indices.shape)
+
+    def scatter(
+        self, x: Value, sources: Sequence[int | Value], updates: Value, kind: str | None = None
+    ) -> Value:
+        """Each axis of `x` is indexed by an axis of the updates, or by a tensor that broadcasts to them."""
+        if x.dtype != updates.dtype:
+            raise Error(f"its operands have types {x.dtype} and {updates.dtype}, which differ")
+        axes, indices = self._indexing(sources, updates.shape)
+        return self.add(p.Scatter(axes, kind), [x, updates, *indices], x.dtype, x.shape)
+
+    def along(self, vector: Value, axis: int, rank: int) -> Value:
+        """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+        return self.reshape(vector, replaced([1] * rank, axis, vector.size))
+
+    def scan(self, kind: str, x: Value, axis: int) -> Value:
+        return x if x.shape[axis] == 1 else self.add(p.Scan(kind, axis), [x], x.dtype, x.shape)
+
+    def compact(self, chosen: Value, count: Dim) -> Value:
+        """The positions of the first `count` true elements along the last axis. Spare places hold zero."""
+        *rows, size = chosen.shape
+        # Every other element goes to one more place, which is then cut off.
+        limit = self.size(count, I32)
+        places = chosen.select((self.scan("sum", chosen.cast(I32), len(rows)) - 1).apply("min", limit), limit)
+        positions = self.broadcast(self.iota(size), chosen.shape)
+        packed = self.scatter(self.fill(0, I64, (*rows, count + 1)), [*range(len(rows)), places], positions)
+        return self.narrow(packed, len(rows), 0, count)
 
     # Anchors
 

@@ -185,6 +185,11 @@ def atoms(dim: Dim) -> Iterator[Atom]:
                 yield from atoms(atom.b)
 
 
+def symbols_in(dims: Iterable[Dim]) -> tuple[Symbol, ...]:
+    found = (atom for dim in dims for atom in sorted(free(dim)))
+    return tuple(dict.fromkeys(atom for atom in found if isinstance(atom, Symbol)))
+
+
 def as_atom(dim: Dim) -> Atom | None:
     match list(terms(dim).items()):
         case [((atom,), 1)]:
@@ -239,6 +244,15 @@ def _limits(atom: Atom, upper: bool) -> list[Dim]:
 
 def in_range(index: Dim, extent: Dim) -> bool:
     return at_most(0, index) and at_most(index + 1, extent)
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    """1 if a < b, else 0."""
+    return clamp(b - a, 0, 1)
+
+
+def equal(a: Dim, b: Dim) -> Dim:
+    return 1 - less(a, b) - less(b, a)
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Sizes
-from tensorkiln.ir.graph import Graph, Value, ancestry
+from tensorkiln.ir.graph import Value, ancestry
 from tensorkiln.ir.numeric import FUNCTIONS, NumpySpeller, reduce_array
 from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.types import F64, Array, DType, identity_of, is_float
@@ -46,7 +46,10 @@ def _compute(op: p.Op, xs: Sequence[Array], dtype: DType, shape: tuple[int, ...]
             return np.broadcast_to(xs[0], shape)
         case p.Slice(starts, steps):
             x = xs[0][
-                tuple(slice(s, None, step) for s, step in zip(dims.resolve_shape(starts, sizes), steps))
+                tuple(
+                    slice(s, None, step)
+                    for s, step in zip(*(dims.resolve_shape(d, sizes) for d in (starts, steps)))
+                )
             ]
             return np.asarray(x)[tuple(map(slice, shape))]
         case p.Pad(before, value):
@@ -54,7 +57,26 @@ def _compute(op: p.Op, xs: Sequence[Array], dtype: DType, shape: tuple[int, ...]
         case p.Concat(axis):
             return np.concatenate(xs, axis)
         case p.Gather(sources):
-            return _gather(sources, xs[0], iter(xs[1:]), shape)
+            if not xs[0].size:
+                return np.zeros(shape, dtype)
+            return np.broadcast_to(
+                np.asarray(xs[0][_positions(sources, xs[0].shape, xs[1:], shape)], xs[0].dtype), shape
+            )
+        case p.Scatter(sources, kind):
+            result = np.array(xs[0])
+            places = tuple(
+                np.broadcast_to(i, xs[1].shape) for i in _positions(sources, shape, xs[2:], xs[1].shape)
+            )
+            if kind and result.size:
+                getattr(FUNCTIONS[COMBINERS[kind]], "at")(result, places, xs[1])  # noqa: B009
+            elif result.size:
+                result[places] = xs[1]
+            return result
+        case p.Scan(kind, axis):
+            return (np.cumsum if kind == "sum" else np.cumprod)(xs[0], axis, dtype)
+        case p.TopK(largest):
+            order = np.argsort(xs[0][..., ::-1] if largest else xs[0], kind="stable")
+            return (order.shape[-1] - 1 - order[..., ::-1] if largest else order)[..., : shape[-1]]
         case p.Reduce(kind, axes):
             return reduce_array(kind, xs[0], axes)
         case p.MatMul():
@@ -92,15 +114,13 @@ def _padded(x: Array, before: Sequence[int], shape: Sequence[int], value: Any) -
     return result
 
 
-def _gather(sources: Sequence[int | None], x: Array, indices: Iterator[Array], shape: tuple[int, ...]) -> Any:
-    if not x.size:
-        return np.zeros(shape, x.dtype)
-    grid = np.indices(shape, sparse=True)
-    positions = [
-        np.clip(next(indices), -size, size - 1) if source is None else grid[source]
-        for source, size in zip(sources, x.shape)
-    ]
-    return np.broadcast_to(np.asarray(x[tuple(positions)], x.dtype), shape)
+def _positions(
+    sources: Sequence[int | None], sizes: Sequence[int], indices: Sequence[Array], shape: tuple[int, ...]
+) -> tuple[Array, ...]:
+    grid, lookups = np.indices(shape, sparse=True), iter(indices)
+    return tuple(
+        np.clip(next(lookups), -n, n - 1) if axis is None else grid[axis] for axis, n in zip(sources, sizes)
+    )
 
 
 def _taps(
@@ -138,53 +158,27 @@ def _softmax(x: Array, axis: int) -> Any:
 
 def evaluate_values(
     roots: Sequence[Value],
-    feeds: Mapping[str, Array],
+    given: Mapping[Value, Array],
     sizes: Sizes,
     dtype_of: Callable[[Value], DType] = lambda value: value.dtype,
 ) -> list[Array]:
     """Holds each intermediate only until its last use."""
-    order = ancestry(roots)
+    order = ancestry(roots, known=given)
     uses = Counter(itertools.chain(roots, *(value.inputs for value in order)))
-    live: dict[Value, Array] = {}
+    live = {value: array.astype(dtype_of(value), copy=False) for value, array in given.items()}
     for value in order:
-        dtype = dtype_of(value)
-        if isinstance(value.op, p.Input):
-            live[value] = feeds[value.op.name].astype(dtype, copy=False)
+        dtype, shape = dtype_of(value), dims.resolve_shape(value.shape, sizes)
+        if value.fn == "bitcast":
+            # Bits are those of the model's own types.
+            live[value] = live[value.inputs[0]].astype(value.inputs[0].dtype).view(value.dtype).astype(dtype)
         else:
-            widen = dtype == F64
             xs = [
-                live[x].astype(F64, copy=False) if widen and is_float(x.dtype) else live[x]
+                live[x].astype(F64, copy=False) if dtype == F64 and is_float(x.dtype) else live[x]
                 for x in value.inputs
             ]
-            live[value] = compute(value.op, xs, dtype, dims.resolve_shape(value.shape, sizes), sizes)
+            live[value] = compute(value.op, xs, dtype, shape, sizes)
         for x in value.inputs:
             uses[x] -= 1
             if not uses[x]:
                 del live[x]
     return [live[root] for root in roots]
-
-
-def oracle_types(graph: Graph) -> Callable[[Value], DType]:
-    """Float64 for every float, except those that turn only shapes and integers into a decision.
-
-    A model may truncate a logarithm to choose a bucket; the bucket that it means is the one its own type
-    gives.
-    """
-    from_data: set[Value] = set()
-    for value in graph.values:
-        is_data = isinstance(value.op, p.Input | p.Weight) and is_float(value.dtype)
-        if is_data or not from_data.isdisjoint(value.inputs):
-            from_data.add(value)
-    deciders = set(ancestry(v for v in graph.values if not is_float(v.dtype) and v not in from_data))
-    return lambda value: F64 if is_float(value.dtype) and value not in deciders else value.dtype
-
-
-def evaluate(graph: Graph, feeds: Mapping[str, object], *, oracle: bool = False) -> dict[str, Array]:
-    """The graph's outputs, in its own types or as the float64 oracle."""
-    arrays = graph.signature.arrays(feeds)
-    sizes = graph.signature.bind([array.shape for array in arrays])
-    dtype_of = oracle_types(graph) if oracle else lambda value: value.dtype
-    results = evaluate_values(graph.roots, dict(zip(graph.inputs, arrays)), sizes, dtype_of)
-    for check, bad in zip(graph.checks, results):
-        check.verify(bad.item(), sizes)
-    return dict(zip(graph.outputs, results[len(graph.checks) :]))

@@ -13,6 +13,8 @@ from tensorkiln.ir.dims import Atom, Axis, Dim
 from tensorkiln.ir.scalar import COMBINERS, DEFINITIONS, Arithmetic, operand_type, result_type
 from tensorkiln.ir.types import BOOL, I64, DType, Number, as_number, is_float
 
+FOLDS = ("reduce", "scan")
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -33,6 +35,7 @@ class Expr(Arithmetic):
     within   whether every one of `indices` is at least zero
     load     element indices[0] of the buffer `data`, or zero unless the other indices are at least zero
     reduce   `data` is (kind, axes): folds args[0] over the axes; the kind "dot" sums args[0] * args[1]
+    scan     the same over one axis, but only up to and including the current position on it
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class Expr(Arithmetic):
         identity = (op, dtype.str, data, self.indices, [arg.digest for arg in self.args])
         self.digest: str = hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()
         self.free: frozenset[Atom] = frozenset().union(*map(dims.free, indices), *(a.free for a in self.args))
+        if op == "scan":
+            self.free = self.free.union(data[1])
         if op == "reduce":
             self.free = self.free.difference(data[1]).union(*(dims.free(axis.extent) for axis in data[1]))
 
@@ -129,7 +134,7 @@ def walk(roots: Iterable[Expr], done: Container[Expr] = (), into_reductions: boo
         elif node not in seen and node not in done:
             seen.add(node)
             stack.append((node, True))
-            if into_reductions or node.op != "reduce":
+            if into_reductions or node.op not in FOLDS:
                 stack += [(child, False) for child in reversed(node.args)]
 
 
@@ -158,8 +163,10 @@ class Substitution:
             args = [self.nodes[a] for a in node.args]
             if node.op == "load":
                 new = load(node.data, indices[0], indices[1:])
-            elif node.op == "reduce":
-                new = reduce(node.data[0], self.reductions.get(node.data[1], node.data[1]), *args)
+            elif node.op in FOLDS:
+                new = Expr(
+                    node.op, node.dtype, args, (node.data[0], self.reductions.get(node.data[1], node.data[1]))
+                )
             else:
                 new = Expr(node.op, node.dtype, () if indices else args, node.data, indices)
             self.nodes[node] = new
@@ -202,7 +209,7 @@ class Speller(Generic[T]):
         return aside(Expr(fn, dtype, args))
 
     def _spell(self, node: Expr) -> T:
-        if node.op in ("const", "index", "within", "load", "reduce"):
+        if node.op in ("const", "index", "within", "load", *FOLDS):
             result: T = getattr(self, node.op)(node)
         elif expand := self.expansions.get((node.op, node.dtype)):
             result = self(expand(*node.args))

@@ -12,18 +12,10 @@ from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Dim, Shape
 from tensorkiln.ir.evaluate import compute
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import BOOL, Array, DType, is_float
+from tensorkiln.ir.types import BOOL, I32, I64, Array, DType, is_float
 
 #: Anything larger is left to a kernel or a recipe.
 LARGEST_LITERAL = 256
-
-
-def less(a: Dim, b: Dim) -> Dim:
-    return dims.clamp(b - a, 0, 1)
-
-
-def _equal(a: Dim, b: Dim) -> Dim:
-    return 1 - less(a, b) - less(b, a)
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim | None:
@@ -43,16 +35,16 @@ _SYMBOLIC: dict[str, Callable[..., Dim | None]] = {
     "abs": lambda a: dims.maximum(a, -a),
     "min": dims.minimum,
     "max": dims.maximum,
-    "lt": less,
-    "le": lambda a, b: 1 - less(b, a),
-    "eq": _equal,
+    "lt": dims.less,
+    "le": lambda a, b: 1 - dims.less(b, a),
+    "eq": dims.equal,
     "select": lambda c, a, b: c * a + (1 - c) * b,
 }
 _SYMBOLIC_LOGIC: dict[str, Callable[..., Dim | None]] = {
     "not": lambda a: 1 - a,
     "and": dims.minimum,
     "or": dims.maximum,
-    "cast": lambda a: 1 - _equal(a, 0),
+    "cast": lambda a: 1 - dims.equal(a, 0),
 }
 
 
@@ -90,7 +82,7 @@ def fold(op: p.Op, inputs: Sequence[Value], dtype: DType, shape: Shape) -> Array
 
 def _fold_map(fn: str, xs: Sequence[Array], dtype: DType) -> Array | None:
     table = _SYMBOLIC | (_SYMBOLIC_LOGIC if dtype == BOOL else {"cast": lambda a: a})
-    if fn not in table or (dtype != BOOL and (dtype.kind == "u" or dtype.itemsize < 4)):
+    if fn not in table or (dtype != BOOL and dtype not in (I32, I64)):
         return None  # Narrow and unsigned integers wrap around, which polynomials do not.
     operands = ([e if isinstance(e, dims.Poly) else int(e) for e in x.flat] for x in xs)
     results = [table[fn](*row) for row in zip(*operands)]

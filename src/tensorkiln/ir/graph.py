@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tensorkiln.ir import dims
+from tensorkiln.ir import dims, flow
 from tensorkiln.ir.dims import Dim, Shape
-from tensorkiln.ir.primitives import Fill, Gather, Input, Map, Op, View, positions
+from tensorkiln.ir.primitives import Fill, Gather, Input, Map, Op, Received, Scatter, View, positions
 from tensorkiln.ir.scalar import Arithmetic
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import DType, Number
@@ -26,6 +26,9 @@ class Origin:
     name: str
     op_type: str
 
+    def __str__(self) -> str:
+        return f"node '{self.name}' ({self.op_type})"
+
 
 class Value(Arithmetic):
     """The result of one primitive.
@@ -38,10 +41,11 @@ class Value(Arithmetic):
         self, builder: Builder, op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape
     ) -> None:
         self.builder, self.op, self.inputs, self.dtype, self.shape = builder, op, inputs, dtype, shape
+        self.serial = next(builder.serials)
         self.origins: set[Origin] = set()
         self.names: set[str] = set()
         self.static: bool = (
-            not isinstance(op, Input)
+            not isinstance(op, Input | Received)
             and all(x.static for x in inputs)
             and not any(isinstance(dim, dims.Poly) for dim in (*shape, *positions(op)))
         )
@@ -73,6 +77,9 @@ class Value(Arithmetic):
     def cast(self, dtype: DType) -> Value:
         return self if dtype == self.dtype else self.builder.add(Map("cast"), [self], dtype, self.shape)
 
+    def bitcast(self, dtype: DType) -> Value:
+        return self if dtype == self.dtype else self.builder.add(Map("bitcast"), [self], dtype, self.shape)
+
 
 def unmoved(value: Value) -> Value:
     """What `value` is a view or a cast of."""
@@ -81,8 +88,8 @@ def unmoved(value: Value) -> Value:
     return value
 
 
-def ancestry(roots: Iterable[Value]) -> list[Value]:
-    """The roots and all that they depend on, each after its inputs."""
+def ancestry(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    """The roots and all that they depend on, each after its inputs, stopping short of what is `known`."""
     order: list[Value] = []
     seen: set[Value] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -90,21 +97,41 @@ def ancestry(roots: Iterable[Value]) -> list[Value]:
         value, expanded = stack.pop()
         if expanded:
             order.append(value)
-        elif value not in seen:
+        elif value not in seen and value not in known:
             seen.add(value)
             stack += [(value, True), *((x, False) for x in reversed(value.inputs))]
     return order
 
 
 @dataclass(frozen=True)
+class Scope(flow.Body[Value]):
+    """A branch or a loop's body. Values with a `serial` below `first_serial` were made outside it."""
+
+    checks: dict[IndexCheck, Value]
+    first_serial: int
+
+    def roots(self) -> list[Value]:
+        """Every value that it, or a body inside it, needs."""
+        steps = list(flow.every_step(self.steps))
+        scopes = [self, *(body for step in steps for body in flow.bodies(step) if isinstance(body, Scope))]
+        ends = (value for scope in scopes for value in (*scope.checks.values(), *scope.outputs))
+        return [*(value for step in steps for value in flow.operands(step)), *ends]
+
+
+@dataclass(frozen=True)
 class Graph:
-    """`rankings` says of indices, such as an arg max, which scores they rank and along which axis."""
+    """`steps` are its branches, loops and the like, in order. The passes see only graphs that have none.
+
+    `rankings` says of indices, such as an arg max, which scores they rank and along which axis.
+    """
 
     inputs: dict[str, Value]
     outputs: dict[str, Value]
     checks: dict[IndexCheck, Value]
     requirements: tuple[Requirement, ...]
     rankings: dict[Value, tuple[Value, int]] = field(default_factory=dict)
+    steps: tuple[flow.Step[Value], ...] = ()
+    profiles: tuple[tuple[TensorSpec, ...], ...] = ()
 
     @property
     def roots(self) -> list[Value]:
@@ -112,7 +139,8 @@ class Graph:
 
     @cached_property
     def values(self) -> list[Value]:
-        return ancestry([*self.inputs.values(), *self.roots])
+        everything = Scope(self.steps, tuple(self.outputs.values()), self.checks, 0).roots()
+        return ancestry([*self.inputs.values(), *everything])
 
     @cached_property
     def users(self) -> dict[Value, list[Value]]:
@@ -125,13 +153,27 @@ class Graph:
     @cached_property
     def signature(self) -> Signature:
         tables: dict[Value, Dim] = {}
+        steps = flow.every_step(self.steps)
+        passed = {
+            s.results[0]: flow.operands(s)[0]
+            for s in steps
+            if isinstance(s, flow.Host) and s.function == "pass"
+        }
+        known = set(dims.symbols_in(dim for x in self.inputs.values() for dim in x.shape))
         for value in self.values:
-            if isinstance(value.op, Gather):
+            if isinstance(value.op, Gather | Scatter):
                 sizes = (
                     size for size, source in zip(value.inputs[0].shape, value.op.sources) if source is None
                 )
-                for size, index in zip(sizes, map(unmoved, value.inputs[1:])):
-                    tables[index] = dims.minimum(size, tables.get(index, size))
+                for size, index in zip(
+                    sizes, map(unmoved, value.inputs[1 + isinstance(value.op, Scatter) :])
+                ):
+                    if set(dims.symbols_in([size])) <= known:
+                        table = passed.get(index, index)
+                        tables[table] = dims.minimum(size, tables.get(table, size))
         inputs = tuple(TensorSpec(name, x.dtype, x.shape, tables.get(x)) for name, x in self.inputs.items())
-        outputs = tuple(TensorSpec(name, y.dtype, y.shape) for name, y in self.outputs.items())
-        return Signature(inputs, outputs, self.requirements, tuple(self.checks))
+        outputs = tuple(
+            TensorSpec(name, y.dtype, y.shape, ranked=getattr(y.op, "ranked", True))
+            for name, y in self.outputs.items()
+        )
+        return Signature(inputs, outputs, self.requirements, self.profiles)

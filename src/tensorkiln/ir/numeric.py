@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.ir import dims
-from tensorkiln.ir.dims import Atom, Dim, Sizes, Symbol
+from tensorkiln.ir import dims, expr
+from tensorkiln.ir.dims import Atom, Axis, Dim, Sizes, Symbol
 from tensorkiln.ir.expr import Expr, Lookup, Speller
-from tensorkiln.ir.scalar import COMBINERS
-from tensorkiln.ir.types import F64, Array, DType, identity_of, is_float
+from tensorkiln.ir.scalar import COMBINERS, LIBRARY
+from tensorkiln.ir.types import F32, F64, I32, SMALL_INTEGERS, Array, DType, identity_of, is_float, is_plain
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -17,6 +17,12 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 def _cast(x: Array, dtype: DType) -> Any:
+    if x.dtype == dtype:
+        return x
+    if not is_plain(x.dtype):
+        x = x.astype(I32 if x.dtype in SMALL_INTEGERS else F32)
+    if not is_plain(dtype):
+        return _cast(x, I32 if dtype in SMALL_INTEGERS else F32).astype(dtype)
     if not is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(F64))
@@ -60,6 +66,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "not": np.invert,
     "shl": np.left_shift,
+    "shr": np.right_shift,
+    **{name: getattr(np, name) for name in LIBRARY},
     "select": np.where,
 }
 _INDEX_CALLS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
@@ -128,6 +136,12 @@ class NumpySpeller(Speller[Array]):
             return np.zeros(valid.shape, dtype)
         values = memory[np.where(valid, self.position(node.indices[0]), 0)]
         return np.where(valid, values.astype(dtype), dtype.type(0))
+
+    def scan(self, node: Expr) -> Array:
+        kind, (axis,) = node.data
+        earlier, nothing = Axis("earlier", axis.extent), expr.const(identity_of(kind, node.dtype), node.dtype)
+        term = expr.Substitution({axis: earlier.dim})(node.args[0])
+        return self(expr.reduce(kind, [earlier], expr.within([axis.dim - earlier.dim], term, nothing)))
 
     def reduce(self, node: Expr) -> Array:
         kind, axes = node.data

@@ -22,6 +22,14 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
+class Received(Op):
+    """A result of a step of the flow, or a parameter of a loop's body."""
+
+    number: int
+    ranked: bool = True
+
+
+@dataclass(frozen=True)
 class Weight(Op):
     """Stored data under the model's own name. The compiler builds on it but never folds it."""
 
@@ -48,7 +56,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """One scalar function, or `cast`, over inputs that all have the result's shape."""
+    """One scalar function, `cast` or `bitcast`, over inputs that all have the result's shape."""
 
     fn: str
 
@@ -75,7 +83,7 @@ class Broadcast(View):
 @dataclass(frozen=True)
 class Slice(View):
     starts: tuple[Dim, ...]
-    steps: tuple[int, ...]
+    steps: tuple[Dim, ...]
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,36 @@ class Gather(Op):
     """
 
     sources: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """The first input, with each element of the second written where `Gather` would have read it.
+
+    With a `kind` of reduction, updates are combined with what is there, in row-major order. With none, it is
+    not defined which of several updates to one element stays.
+    """
+
+    sources: tuple[int | None, ...]
+    kind: str | None
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The running `sum` or `prod` along `axis`, up to and including each element."""
+
+    kind: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """The positions of the largest, or smallest, elements along the last axis, best first.
+
+    The earlier of two equal elements comes first. NaN is larger than everything.
+    """
+
+    largest: bool
 
 
 @dataclass(frozen=True)
@@ -168,7 +206,9 @@ class Attention(Op):
 def positions(op: Op) -> tuple[Dim, ...]:
     """The sizes that a primitive holds, which may be symbolic."""
     match op:
-        case Slice(held) | Pad(held) | Conv(Window(before=held)) | Pool(_, Window(before=held)):
+        case Slice(starts, steps):
+            return starts + steps
+        case Pad(held) | Conv(Window(before=held)) | Pool(_, Window(before=held)):
             return held
         case Literal(elements):
             return tuple(element for element in elements if isinstance(element, Poly))

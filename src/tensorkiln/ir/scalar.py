@@ -2,7 +2,8 @@
 
 Operands of one function have one type, except for the condition of `select`. `div` and `rem` of integers
 truncate, and give zero for a zero divisor. `min` and `max` pass NaN on. `and`, `or`, `xor` and `not` are
-logical on bools and bitwise on integers. `fma` rounds once, and nothing else is ever contracted. A cast from
+logical on bools and bitwise on integers. `shr` extends the sign, and a shift is
+by less than the width. `fma` rounds once, and nothing else is ever contracted. A cast from
 float to integer truncates and saturates, and turns NaN into zero.
 """
 
@@ -13,6 +14,9 @@ from typing import Any, Self
 from tensorkiln.ir.types import BOOL, DType, Number
 
 COMPARISONS = ("lt", "le", "eq")
+
+#: Functions that the C library and CUDA's libdevice both have under these names.
+LIBRARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "log1p", "expm1")
 
 #: The function that each reduction folds with.
 COMBINERS = {"sum": "add", "dot": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -28,6 +32,9 @@ class Arithmetic:
         raise NotImplementedError
 
     def cast(self, dtype: DType) -> Self:
+        raise NotImplementedError
+
+    def bitcast(self, dtype: DType) -> Self:
         raise NotImplementedError
 
     def apply(self, fn: str, *others: Self | Number) -> Self:

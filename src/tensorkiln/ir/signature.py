@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import itertools
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,44 +17,22 @@ from tensorkiln.ir.types import Array, DType
 #: What an index check computes when every index is in range.
 NO_BAD_INDEX = -(2**63)
 
-_COMMON_SIZES = (
-    *range(1, 17),
-    24,
-    28,
-    32,
-    48,
-    64,
-    96,
-    112,
-    128,
-    224,
-    256,
-    299,
-    320,
-    384,
-    416,
-    512,
-    640,
-    1024,
-)
-
-
-def _distance(size: int, preferred: int) -> float:
-    # A size of 1 tests next to nothing, so it is the last resort.
-    return abs(math.log((size + 1) / (preferred + 1))) + 100 * (size < 2 and size != preferred)
-
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """For an input whose elements index a table, `table` is the size of that table."""
+    """For an input whose elements index a table, `table` is the size of that table.
+
+    An output whose rank depends on a branch is not `ranked`, and its `shape` means nothing.
+    """
 
     name: str
     dtype: DType
     shape: Shape
     table: Dim | None = None
+    ranked: bool = True
 
     def __str__(self) -> str:
-        return f"'{self.name}' {self.dtype}{dims.show(self.shape)}"
+        return f"'{self.name}' {self.dtype}{dims.show(self.shape) if self.ranked else '[...]'}"
 
 
 @dataclass(frozen=True)
@@ -67,8 +43,13 @@ class Requirement:
     message: str
     shown: Shape
 
-    def failure(self, sizes: Sizes) -> str:
-        return f"{self.message} (here {' and '.join(map(str, dims.resolve_shape(self.shown, sizes)))})"
+    def verify(self, sizes: Sizes) -> None:
+        if dims.resolve(self.slack, sizes) < 0:
+            given = ", ".join(f"{symbol}={sizes[symbol.name]}" for symbol in dims.symbols_in([self.slack]))
+            shown = " and ".join(map(str, dims.resolve_shape(self.shown, sizes)))
+            raise Error(
+                f"the model cannot run with {given}\n{self.message}" + f" (here {shown})" * bool(shown)
+            )
 
 
 @dataclass(frozen=True)
@@ -96,54 +77,30 @@ def check_names(given: Collection[str], expected: Collection[str]) -> None:
             raise Error(f"the model has no input named '{name}'\nIts inputs are {known}.{hint}")
 
 
+def _covers(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
+    limits = list(map(dims.bounds, spec.shape))
+    return len(shape) == len(limits) and all(low <= size <= high for size, (low, high) in zip(shape, limits))
+
+
+def _range_text(spec: TensorSpec) -> str:
+    limits = map(dims.bounds, spec.shape)
+    return (
+        f"'{spec.name}' [{', '.join(str(low) if low == high else f'{low}..{high}' for low, high in limits)}]"
+    )
+
+
 @dataclass(frozen=True)
 class Signature:
+    """With several profiles, `inputs` covers them all, and each of `profiles` has the inputs of one."""
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     requirements: tuple[Requirement, ...]
-    checks: tuple[IndexCheck, ...]
+    profiles: tuple[tuple[TensorSpec, ...], ...] = ()
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
-        atoms = (dims.as_atom(dim) for spec in self.inputs for dim in spec.shape)
-        return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))
-
-    def _failures(self, sizes: Sizes) -> int:
-        return sum(dims.resolve(requirement.slack, sizes) < 0 for requirement in self.requirements)
-
-    def accepts(self, sizes: Sizes) -> bool:
-        return not self._failures(sizes)
-
-    def valid_sizes(self, preferred: Sizes) -> dict[str, int] | None:
-        """`preferred` if the model accepts it, else other sizes that it does, if a short search finds any."""
-        mentioned = {n for requirement in self.requirements for n in requirement.shown if isinstance(n, int)}
-        choices = sorted({n for n in (*mentioned, *_COMMON_SIZES) if 0 < n <= max(_COMMON_SIZES)})
-        best = dict(preferred)
-        for _ in range(len(self.symbols) + 1):
-            if self.accepts(best):
-                return best
-            # Height and width, or the lengths of two inputs, often have to change together.
-            pairs = itertools.combinations_with_replacement(self.symbols, 2)
-            moves = [
-                {s.name: n for s in pair}
-                for pair in pairs
-                for n in choices
-                if all(s.low <= n <= s.high for s in pair)
-            ]
-            best = min(
-                [best, *(best | move for move in moves)],
-                key=lambda sizes: (
-                    self._failures(sizes),
-                    sum(_distance(sizes[n], preferred[n]) for n in sizes),
-                ),
-            )
-        return None
-
-    @cached_property
-    def typical_sizes(self) -> dict[str, int]:
-        """The sizes to tune for. They are valid unless none could be found."""
-        preferred = {symbol.name: symbol.typical for symbol in self.symbols}
-        return self.valid_sizes(preferred) or preferred
+        return dims.symbols_in(dim for spec in self.inputs for dim in spec.shape)
 
     def arrays(self, feeds: Mapping[str, object]) -> list[Array]:
         """The caller's inputs in the model's order, contiguous and aligned."""
@@ -170,6 +127,14 @@ class Signature:
 
     def bind(self, shapes: Collection[tuple[int, ...]]) -> dict[str, int]:
         """The value of each symbol for inputs of these shapes."""
+        if self.profiles and not any(all(map(_covers, profile, shapes)) for profile in self.profiles):
+            given = ", ".join(f"'{spec.name}' {dims.show(shape)}" for spec, shape in zip(self.inputs, shapes))
+            lines = (
+                f"  profile {n}: {', '.join(map(_range_text, specs))}"
+                for n, specs in enumerate(self.profiles)
+            )
+            advice = "Resize the inputs, or rebuild with a profile that covers them."
+            raise Error("\n".join([f"no profile covers {given}", *lines, advice]))
         sizes: dict[str, int] = {}
         setters: dict[str, str] = {}
         for spec, shape in zip(self.inputs, shapes, strict=True):
@@ -196,7 +161,5 @@ class Signature:
                         "Dimensions that share a name must have the same size."
                     )
         for requirement in self.requirements:
-            if dims.resolve(requirement.slack, sizes) < 0:
-                given = ", ".join(f"{name}={size}" for name, size in sizes.items())
-                raise Error(f"the model cannot run with {given}\n{requirement.failure(sizes)}")
+            requirement.verify(sizes)
         return sizes

@@ -9,15 +9,35 @@ from typing import Any, Self
 
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim, Symbol
-from tensorkiln.ir.expr import Buffer, Expr, Substitution
+from tensorkiln.ir.expr import Buffer, Expr, Lookup, Substitution
 from tensorkiln.ir.types import DType
 
 
 @dataclass(frozen=True)
 class Store:
+    """With a `combine` function, the value is combined with what is there. Such stores run in order along
+    the inner axes of their loops, and at other points must not meet."""
+
     buffer: Buffer
     offset: Dim
     value: Expr
+    combine: str | None = None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*(atom.expr for atom in dims.atoms(self.offset) if isinstance(atom, Lookup)), self.value]
+
+    @property
+    def combined(self) -> Expr:
+        """What is written."""
+        return (
+            self.value.apply(self.combine, expr.load(self.buffer, self.offset))
+            if self.combine
+            else self.value
+        )
+
+    def runs_over(self, axes: Sequence[Axis]) -> bool:
+        return bool(axes) and (self.combine is not None or not dims.free(self.offset).isdisjoint(axes))
 
 
 @dataclass(frozen=True)
@@ -30,7 +50,10 @@ class Stage:
     @property
     def expressions(self) -> list[Expr]:
         held = (getattr(self, field.name) for field in fields(self))
-        return [*(e for e in held if isinstance(e, Expr)), *(store.value for store in self.stores)]
+        return [
+            *(e for e in held if isinstance(e, Expr)),
+            *(e for store in self.stores for e in store.expressions),
+        ]
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -59,6 +82,11 @@ class Stage:
         found.update(*(dims.free(atom.extent) for atom in list(found) if isinstance(atom, Axis)))
         return tuple(sorted(atom for atom in found if isinstance(atom, Symbol)))
 
+    @property
+    def scatters(self) -> bool:
+        """Whether data decides where it writes."""
+        return any(store.combine or len(store.expressions) > 1 for store in self.stores)
+
     def indices(self) -> Iterator[Dim]:
         yield from (index for node in self.nodes for index in node.indices)
         yield from (store.offset for store in self.stores)
@@ -66,7 +94,7 @@ class Stage:
     def substituted(self, change: Substitution, **replacements: Any) -> Self:
         held = {field.name: getattr(self, field.name) for field in fields(self)}
         changed: dict[str, Any] = {name: change(e) for name, e in held.items() if isinstance(e, Expr)}
-        stores = tuple(Store(s.buffer, change.dim(s.offset), change(s.value)) for s in self.stores)
+        stores = tuple(Store(s.buffer, change.dim(s.offset), change(s.value), s.combine) for s in self.stores)
         return replace(self, stores=stores, **(changed | replacements))
 
     def as_loops(self) -> Loops:
@@ -86,6 +114,14 @@ class Loops(Stage):
     @property
     def outer(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis not in self.inner)
+
+    @property
+    def scans(self) -> list[Expr]:
+        return [node for node in self.nodes if node.op == "scan"]
+
+    @property
+    def combines(self) -> bool:
+        return any(store.combine for store in self.stores)
 
     def as_loops(self) -> Loops:
         return self

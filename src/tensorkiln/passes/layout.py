@@ -25,7 +25,7 @@ def _before_transpose(op: p.Op, perm: tuple[int, ...]) -> p.Op:
     match op:
         case p.Reduce(_, axes) | p.Norm(axes):
             return replace(op, axes=tuple(sorted(perm[axis] for axis in axes)))
-        case p.Concat(axis) | p.Softmax(axis):
+        case p.Concat(axis) | p.Softmax(axis) | p.Scan(_, axis):
             return replace(op, axis=perm[axis])
         case p.Slice(starts, steps):
             return p.Slice(_unpermuted(starts, perm), _unpermuted(steps, perm))
@@ -38,7 +38,7 @@ def _has_no_layout(x: Value) -> bool:
     return x.static or isinstance(x.op, p.Fill | p.Broadcast)
 
 
-@rewrites(p.Map, p.Reduce, p.Norm, p.Softmax, p.Concat, p.Slice, p.Pad)
+@rewrites(p.Map, p.Reduce, p.Norm, p.Softmax, p.Scan, p.Concat, p.Slice, p.Pad)
 def sink_transpose(g: Rewriter, value: Value) -> Value | None:
     """f(transpose(x), y) = transpose(f(x, y')), where y' is y transposed the other way."""
     orders = {
@@ -49,6 +49,22 @@ def sink_transpose(g: Rewriter, value: Value) -> Value | None:
     operands = [g.transpose(x, _unpermuted(range(value.rank), perm)) for x in value.inputs]
     inner = g.add(_before_transpose(value.op, perm), operands, value.dtype, _unpermuted(value.shape, perm))
     return g.transpose(inner, perm)
+
+
+@rewrites(p.Gather)
+def sink_transpose_through_gather(g: Rewriter, value: Value) -> Value | None:
+    """A gather that keeps its axes in place, as in a resize, keeps the layout of its data too."""
+    assert isinstance(value.op, p.Gather)
+    data, *indices = value.inputs
+    in_place = all(source in (None, axis) for axis, source in enumerate(value.op.sources))
+    if not isinstance(data.op, p.Transpose) or data.rank != value.rank or not in_place:
+        return None
+    perm, lookups = data.op.perm, iter(indices)
+    back = _unpermuted(range(value.rank), perm)
+    sources = [g.transpose(next(lookups), back) if s is None else perm[s] for s in value.op.sources]
+    return g.transpose(
+        g.gather(data.inputs[0], _unpermuted(sources, perm), _unpermuted(value.shape, perm)), perm
+    )
 
 
 @rewrites(p.Reshape)
@@ -89,7 +105,7 @@ def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     return g.add(p.Conv(window, conv.op.groups), [x, w], conv.dtype, conv.shape)
 
 
-RULES = (sink_transpose, sink_transpose_through_reshape, fold_pad_into_conv)
+RULES = (sink_transpose, sink_transpose_through_gather, sink_transpose_through_reshape, fold_pad_into_conv)
 
 
 def pad_thin_inputs(alignment: int) -> Rule:

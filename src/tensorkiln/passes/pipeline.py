@@ -2,13 +2,13 @@
 
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.types import F16
-from tensorkiln.passes import composites, layout, precision, simplify, weights
+from tensorkiln.passes import composites, layout, precision, simplify, sorting, storage, weights
 from tensorkiln.passes.rewriter import rewrite
 
 
 def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alignment: int = 1) -> Graph:
-    """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm` left."""
-    graph = rewrite(graph, *simplify.RULES)
+    """An equal graph that is ready to be scheduled: it has only plain types, and no `Softmax`, `Norm` or `TopK`."""
+    graph = rewrite(storage.as_plain_types(graph), *simplify.RULES, sorting.expand_top_k)
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
     graph = rewrite(graph, *simplify.RULES, *layout.RULES)
     graph = rewrite(graph, *simplify.RULES, *weights.FOLD)

@@ -4,7 +4,7 @@ from tensorkiln.ir import dims, folding
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import BOOL, F16, F32, F64, I64, identity_of, is_float
+from tensorkiln.ir.types import BOOL, F16, F32, F64, I32, I64, identity_of
 from tensorkiln.passes.patterns import unbroadcast
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 
@@ -108,7 +108,7 @@ def _range_of(value: Value, depth: int = 4) -> tuple[dims.Dim, dims.Dim] | None:
         return (low, high) if dims.at_most(high, 2**63 - 1) else None
     if isinstance(value.op, p.Iota):
         return 0, value.shape[0] - 1
-    if is_float(value.dtype):
+    if value.dtype not in (I32, I64):
         return None
     if value.number is not None:
         return int(value.number), int(value.number)

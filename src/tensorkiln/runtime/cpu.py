@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.types import Array, DType
 from tensorkiln.runtime import host
-from tensorkiln.runtime.executor import Context, Executor, Shapes, remember
-from tensorkiln.runtime.plan import ALIGNMENT, Kind, Program, Step
+from tensorkiln.runtime.executor import Context, Executor
+from tensorkiln.runtime.plan import ALIGNMENT, Kind, Program, Segment, Step
 from tensorkiln.runtime.pool import COUNTER_WORDS, Library, StepField, shared_pool
 
 #: Handing a chunk to another thread costs about as much as this much work.
@@ -45,10 +46,9 @@ class _Job:
             chunks = min(tasks, worthwhile, _CHUNKS_PER_THREAD * self.pool.threads)
             rows.append((owner.functions[step.code], 8 * len(words), tasks, chunks))
             for block in step.reads + step.writes:
-                if block not in addresses:
-                    first = len(owner.plan.signature.inputs) if blocks[block].kind == "result" else 0
-                    holes.append((len(words), first + blocks[block].number))
-                words.append(addresses.get(block, 0))
+                if blocks[block].kind in ("input", "result"):
+                    holes.append((len(words), blocks[block].kind == "result", blocks[block].number))
+                words.append(addresses.get(block) or owner.addresses.get(block, 0))
             words += [sizes[name] for name in step.symbols]
         self._holes, self._arguments = holes, np.array(words, np.int64)
         self._steps = np.array(rows, np.int64).reshape(-1, len(StepField))
@@ -60,9 +60,9 @@ class _Job:
         )
         self._address = self._table.ctypes.data
 
-    def point_at(self, arrays: Sequence[Array]) -> None:
-        for word, number in self._holes:
-            self._arguments[word] = arrays[number].ctypes.data
+    def point_at(self, *inputs_and_results: Sequence[Array]) -> None:
+        for word, is_result, number in self._holes:
+            self._arguments[word] = inputs_and_results[is_result][number].ctypes.data
 
     def run(self) -> None:
         if self._threads > 1 and not self.pool.started:
@@ -92,7 +92,7 @@ class CpuExecutor(Executor):
         self._derived, derived = self._allocate("derived")
         self.addresses |= derived
         staging, staged = self._allocate("staging")
-        _Job(self, plan.setup, self.addresses | staged, {}).run()
+        _Job(self, plan.setup, staged, {}).run()
         del staging
 
     def _allocate(self, kind: Kind) -> tuple[_Memory, dict[int, int]]:
@@ -100,45 +100,58 @@ class CpuExecutor(Executor):
         memory = _Memory(nbytes)
         return memory, memory.place(offsets)
 
-    def context(self) -> Context:
+    def context(self) -> _CpuContext:
         return _CpuContext(self)
 
 
-class _CpuContext(Context):
+@dataclass(frozen=True)
+class _Binding:
+    addresses: dict[int, int]
+    results: list[tuple[tuple[int, ...], DType]]
+    job: _Job
+
+    def new_results(self) -> list[Array]:
+        return [np.empty(shape, dtype) for shape, dtype in self.results]
+
+
+class _CpuContext(Context[_Binding]):
     def __init__(self, executor: CpuExecutor) -> None:
+        super().__init__(executor.plan)
         self._executor, self._scratch = executor, _Memory(0)
-        self._bound: dict[tuple[tuple[int, ...], ...], tuple[Shapes, dict[int, int], _Job]] = {}
 
-    def _bind(self, inputs: Sequence[Array]) -> tuple[Shapes, dict[int, int], _Job]:
-        key, plan = tuple(array.shape for array in inputs), self._executor.plan
-        if bound := self._bound.get(key):
-            return bound
-        sizes = plan.signature.bind(key)
-        offsets, nbytes = plan.layout(plan.numbers("scratch"), sizes)
+    def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
+        offsets, nbytes = self.plan.layout(self.plan.numbers("scratch", within=segment), sizes)
         if nbytes > self._scratch.nbytes:
-            self._bound.clear()
-            self._scratch = _Memory(nbytes)
-        addresses = self._executor.addresses | self._scratch.place(offsets)
-        job = _Job(self._executor, plan.steps, addresses, sizes)
-        return remember(self._bound, key, (Shapes.of(plan, sizes), addresses, job))
+            self.unbind()
+            # Pages that are never touched cost nothing, and a growing size is not bound anew at each step.
+            self._scratch = _Memory(nbytes + nbytes // 2)
+        addresses = self._scratch.place(offsets)
+        return _Binding(
+            addresses, segment.results(sizes), _Job(self._executor, segment.steps, addresses, sizes)
+        )
 
-    def run(self, inputs: Sequence[Array]) -> tuple[Shapes, list[Array]]:
-        shapes, _, job = self._bind(inputs)
-        results = [np.empty(shape, dtype) for shape, dtype in shapes.results]
-        job.point_at([*inputs, *results])
-        job.run()
-        return shapes, results
+    def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
+        bound = self.binding(number, sizes)
+        bound.job.point_at(inputs, results := bound.new_results())
+        bound.job.run()
+        return results
 
-    def time(self, inputs: Sequence[Array], count: int) -> list[float]:
-        shapes, _, job = self._bind(inputs)
-        results = [np.empty(shape, dtype) for shape, dtype in shapes.results]
-        job.point_at([*inputs, *results])
-        return [job.timed() for _ in range(count)]
+    def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
+        bound = self.binding(number, sizes)
+        results = bound.new_results()
+        bound.job.point_at(inputs, results)
+        return [bound.job.timed() for _ in range(count)]
 
-    def profile(self, inputs: Sequence[Array]) -> list[float]:
-        shapes, addresses, _ = self._bind(inputs)
-        arrays = [*inputs, *(np.empty(shape, dtype) for shape, dtype in shapes.results)]
-        jobs = [_Job(self._executor, [step], addresses, shapes.sizes) for step in self._executor.plan.steps]
+    def pace(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> float:
+        (first,) = self.time(number, inputs, sizes, 1)
+        return min(first, *self.time(number, inputs, sizes, int(min(max(2e-3 / first, 1), 20))))
+
+    def profile(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[float]:
+        bound = self.binding(number, sizes)
+        results = bound.new_results()
+        jobs = [
+            _Job(self._executor, [step], bound.addresses, sizes) for step in self.plan.segments[number].steps
+        ]
         for job in jobs:
-            job.point_at(arrays)
+            job.point_at(inputs, results)
         return [job.timed() for job in jobs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,8 @@ from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime import device
 from tensorkiln.runtime.device import Graph, Memory, PinnedMemory, Stream, call
-from tensorkiln.runtime.executor import Context, Executor, Shapes, remember
-from tensorkiln.runtime.plan import Code, Kind, Program, Step
+from tensorkiln.runtime.executor import Context, Executor
+from tensorkiln.runtime.plan import Code, Program, Segment, Step
 
 #: A short run of steps is repeated this often in one graph when it is timed, to drown the cost of a launch.
 _REPEATS = 16
@@ -97,7 +98,7 @@ class CudaExecutor(Executor):
             if self.device.capability >= 90:
                 config.attrs, config.numAttrs = [overlap], 1
 
-    def context(self) -> Context:
+    def context(self) -> _CudaContext:
         with self.device.entered():
             return _CudaContext(self)
 
@@ -106,8 +107,7 @@ class CudaExecutor(Executor):
 class _Binding:
     """The inputs, and then the results, lie at the same offsets in device memory and in pinned memory."""
 
-    shapes: Shapes
-    addresses: dict[int, int]
+    addresses: Mapping[int, int]
     inputs: dict[int, Array]
     results: list[Array]
     input_bytes: int
@@ -115,52 +115,49 @@ class _Binding:
     graph: Graph
 
 
-class _CudaContext(Context):
+class _CudaContext(Context[_Binding]):
     def __init__(self, executor: CudaExecutor) -> None:
-        self._executor, self._plan, self._stream = executor, executor.plan, Stream()
+        super().__init__(executor.plan)
+        self._executor, self._stream = executor, Stream()
         self._memory, self._pinned = Memory(0), PinnedMemory(0)
-        self._bound: dict[tuple[tuple[int, ...], ...], _Binding] = {}
 
-    def _bind(self, inputs: Sequence[Array]) -> _Binding:
-        key, plan = tuple(array.shape for array in inputs), self._plan
-        if bound := self._bound.get(key):
-            return bound
-        sizes = plan.signature.bind(key)
-        shapes = Shapes.of(plan, sizes)
-        offsets, nbytes = plan.layout(plan.numbers("input", "result", "scratch"), sizes)
-        input_bytes, result_bytes = (
-            plan.layout(plan.numbers(kind), sizes)[1] for kind in ("input", "result")
+    def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
+        plan = self.plan
+        inputs, results, scratch = (
+            plan.numbers(kind, within=segment) for kind in ("input", "result", "scratch")
         )
-        if nbytes > self._memory.nbytes or input_bytes + result_bytes > self._pinned.nbytes:
-            self._bound.clear()
-            self._memory = Memory(max(nbytes, self._memory.nbytes))
-            self._pinned = PinnedMemory(max(input_bytes + result_bytes, self._pinned.nbytes))
-        addresses = self._executor.addresses | {
-            b: self._memory.address + offset for b, offset in offsets.items()
-        }
-
-        def staged(kind: Kind, forms: Sequence[tuple[tuple[int, ...], Any]]) -> dict[int, Array]:
-            numbered = ((plan.blocks[block].number, offsets[block]) for block in plan.numbers(kind))
-            return {n: np.ndarray(*forms[n], self._pinned.bytes, offset) for n, offset in numbered}
-
-        binding = _Binding(
-            shapes,
+        offsets, nbytes = plan.layout(inputs + results + scratch, sizes)
+        input_bytes, result_bytes = (plan.layout(blocks, sizes)[1] for blocks in (inputs, results))
+        # Some room to spare keeps a size that grows from unbinding everything at each step.
+        if nbytes > self._memory.nbytes:
+            self.unbind()
+            self._memory = Memory(nbytes + nbytes // 4 * bool(segment.symbols))
+        if (staged := input_bytes + result_bytes) > self._pinned.nbytes:
+            self.unbind()
+            self._pinned = PinnedMemory(staged + staged // 4 * bool(segment.symbols))
+        addresses = ChainMap(
+            {b: self._memory.address + offset for b, offset in offsets.items()}, self._executor.addresses
+        )
+        pinned = self._pinned.bytes
+        return _Binding(
             addresses,
-            staged("input", [(array.shape, array.dtype) for array in inputs]),
-            list(staged("result", shapes.results).values()),
+            {plan.blocks[block].number: pinned[offsets[block] :] for block in inputs},
+            [
+                np.ndarray(*form, pinned, offsets[block])
+                for block, form in zip(results, segment.results(sizes))
+            ],
             input_bytes,
             result_bytes,
-            self._graph(plan.steps, addresses, sizes),
+            self._graph(segment.steps, addresses, sizes),
         )
-        return remember(self._bound, key, binding)
 
     def _graph(self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes) -> Graph:
         return Graph(self._stream, lambda: self._executor.enqueue(steps, addresses, sizes, self._stream))
 
-    def _upload(self, inputs: Sequence[Array]) -> _Binding:
-        bound = self._bind(inputs)
-        for number, staged in bound.inputs.items():
-            staged[...] = inputs[number]
+    def _upload(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> _Binding:
+        bound = self.binding(number, sizes)
+        for position, staged in bound.inputs.items():
+            staged[: inputs[position].nbytes] = inputs[position].reshape(-1).view(np.uint8)
         call(
             driver.cuMemcpyHtoDAsync,
             self._memory.address,
@@ -170,27 +167,27 @@ class _CudaContext(Context):
         )
         return bound
 
-    def run(self, inputs: Sequence[Array]) -> tuple[Shapes, list[Array]]:
+    def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
         with self._executor.device.entered():
-            bound = self._upload(inputs)
+            bound = self._upload(number, inputs, sizes)
             bound.graph.launch()
             ends = (memory.address + bound.input_bytes for memory in (self._pinned, self._memory))
             call(driver.cuMemcpyDtoHAsync, *ends, bound.result_bytes, self._stream.handle)
             self._stream.wait()
-        return bound.shapes, [staged.copy() for staged in bound.results]
+        return [staged.copy() for staged in bound.results]
 
-    def time(self, inputs: Sequence[Array], count: int) -> list[float]:
+    def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
         with self._executor.device.entered():
-            return self._upload(inputs).graph.time(count)
+            return self._upload(number, inputs, sizes).graph.time(count)
 
-    def _pace(self, steps: Sequence[Step], bound: _Binding) -> float:
-        return min(self._graph([*steps] * _REPEATS, bound.addresses, bound.shapes.sizes).time(3)) / _REPEATS
+    def _pace(self, steps: Sequence[Step], bound: _Binding, sizes: Sizes) -> float:
+        return min(self._graph([*steps] * _REPEATS, bound.addresses, sizes).time(3)) / _REPEATS
 
-    def pace(self, inputs: Sequence[Array]) -> float:
+    def pace(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> float:
         with self._executor.device.entered():
-            return self._pace(self._plan.steps, self._upload(inputs))
+            return self._pace(self.plan.segments[number].steps, self._upload(number, inputs, sizes), sizes)
 
-    def profile(self, inputs: Sequence[Array]) -> list[float]:
+    def profile(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[float]:
         with self._executor.device.entered():
-            bound = self._upload(inputs)
-            return [self._pace([step], bound) for step in self._plan.steps]
+            bound = self._upload(number, inputs, sizes)
+            return [self._pace([step], bound, sizes) for step in self.plan.segments[number].steps]

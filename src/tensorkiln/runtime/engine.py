@@ -5,13 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike
+from tensorkiln.ir import flow, host
+from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.signature import TensorSpec
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime import file
-from tensorkiln.runtime.executor import Context, Executor, executor_for
+from tensorkiln.runtime.executor import Context, Executor, executor_for, remember
 from tensorkiln.runtime.plan import Program
 
 
@@ -20,9 +23,10 @@ class Engine:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._signature = program.plan.signature
+        self._plan, self._signature = program.plan, program.plan.signature
+        self._sizes: dict[tuple[tuple[int, ...], ...], Sizes] = {}
         self._output_names = [spec.name for spec in self._signature.outputs]
-        self._local = threading.local()
+        self._local, self._lock = threading.local(), threading.Lock()
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
@@ -47,25 +51,56 @@ class Engine:
     @cached_property
     def executor(self) -> Executor:
         """Made on first use, so that an engine for other hardware can still be saved and inspected."""
+        for step in flow.every_step(self._plan.body.steps):
+            if isinstance(step, flow.Host):
+                host.find(step.function)
         return executor_for(self.program)
 
     @property
-    def context(self) -> Context:
+    def context(self) -> Context[Any]:
         """The calling thread's."""
-        context: Context | None = getattr(self._local, "context", None)
+        context: Context[Any] | None = getattr(self._local, "context", None)
         if context is None:
             context = self._local.context = self.executor.context()
         return context
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """New arrays by output name, in the model's order."""
+        return self._run(inputs, self._run_segment)
+
+    def _run(self, inputs: Mapping[str, object], run_segment: flow.SegmentRunner) -> dict[str, Array]:
+        arrays = self._signature.arrays(inputs)
+        shapes = tuple([array.shape for array in arrays])
+        if (sizes := self._sizes.get(shapes)) is None:
+            with self._lock:
+                sizes = remember(self._sizes, shapes, self._signature.bind(shapes))
         try:
-            shapes, results = self.context.run(self._signature.arrays(inputs))
+            results = flow.Interpreter(run_segment, arrays, sizes).run(self._plan.body)
         except MemoryError as error:
             raise Error(f"out of memory: {error}\nUse smaller inputs.") from error
-        for check in self._signature.checks:
-            check.verify(results.pop(0).item(), shapes.sizes)
-        return dict(zip(self._output_names, results))
+        # An output may be an input, a piece of one, or another output.
+        outputs, seen = {}, set(map(id, arrays))
+        for name, result in zip(self._output_names, results):
+            outputs[name] = result.copy() if id(result) in seen or result.base is not None else result
+            seen.add(id(result))
+        return outputs
+
+    def _run_segment(self, number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
+        results = self.context.run(number, inputs, sizes)
+        for check in self._plan.segments[number].checks:
+            check.verify(results.pop(0).item(), sizes)
+        return results
+
+    def trace(self, inputs: Mapping[str, object]) -> list[tuple[int, list[Array], Sizes]]:
+        """Each run of a segment in one inference, as the arguments for the timing methods of `context`."""
+        runs: list[tuple[int, list[Array], Sizes]] = []
+
+        def record(number: int, arrays: list[Array], sizes: Sizes) -> list[Array]:
+            runs.append((number, arrays, dict(sizes)))
+            return self._run_segment(number, arrays, sizes)
+
+        self._run(inputs, record)
+        return runs
 
     def save(self, path: PathLike) -> None:
         """Writes the engine file. If that fails, a file already at `path` is left as it was."""

@@ -4,68 +4,75 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from tensorkiln.errors import Error
-from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
-from tensorkiln.ir.types import I64, Array, DType
+from tensorkiln.ir.types import Array
 from tensorkiln.runtime import gpu
-from tensorkiln.runtime.plan import Plan, Program
+from tensorkiln.runtime.plan import Plan, Program, Segment
+
+K = TypeVar("K")
+B = TypeVar("B")
+
+#: How many sets of sizes are kept bound for each segment.
+CACHED_SIZES = 64
 
 
-@dataclass(frozen=True)
-class Shapes:
-    """The symbols' values for one set of input shapes, and the results that they give."""
-
-    sizes: Sizes
-    results: tuple[tuple[tuple[int, ...], DType], ...]
-
-    @classmethod
-    def of(cls, plan: Plan, sizes: Sizes) -> Shapes:
-        outputs = [(dims.resolve_shape(spec.shape, sizes), spec.dtype) for spec in plan.signature.outputs]
-        return cls(sizes, (*[((), I64)] * len(plan.signature.checks), *outputs))
+def remember(cache: dict[K, B], key: K, value: B) -> B:
+    """Adds to a cache, dropping the oldest entry of a full one."""
+    if len(cache) >= CACHED_SIZES:
+        cache.pop(next(iter(cache)), None)
+    return cache.setdefault(key, value)
 
 
-class Context(ABC):
-    """Scratch memory, and the plan bound to the input shapes that it has seen lately. Not thread-safe."""
+class Context(ABC, Generic[B]):
+    """Scratch memory, and each segment bound to the sizes that it has had lately. Not thread-safe.
+
+    Each method takes the number of a segment, its inputs, and the values of the symbols.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._names = [[symbol.name for symbol in segment.symbols] for segment in plan.segments]
+        self._bound: list[dict[tuple[int, ...], B]] = [{} for _ in plan.segments]
+
+    def binding(self, number: int, sizes: Sizes) -> B:
+        key, cache = tuple([sizes[name] for name in self._names[number]]), self._bound[number]
+        if key not in cache:
+            for limit in self.plan.segments[number].limits:
+                limit.verify(sizes)
+            remember(cache, key, self.bind(self.plan.segments[number], dict(zip(self._names[number], key))))
+        return cache[key]
+
+    def unbind(self) -> None:
+        """For when the memory that the bindings point into is replaced."""
+        for cache in self._bound:
+            cache.clear()
 
     @abstractmethod
-    def run(self, inputs: Sequence[Array]) -> tuple[Shapes, list[Array]]:
+    def bind(self, segment: Segment, sizes: Sizes) -> B: ...
+
+    @abstractmethod
+    def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
         """New arrays with the results of the index checks, then the outputs."""
 
     @abstractmethod
-    def time(self, inputs: Sequence[Array], count: int) -> list[float]:
-        """Seconds for each of `count` inferences, not counting copies to and from a device."""
-
-    def pace(self, inputs: Sequence[Array]) -> float:
-        """Seconds for one inference among many that follow each other, as a kernel does inside a model."""
-        (first,) = self.time(inputs, 1)
-        return min(first, *self.time(inputs, int(min(max(2e-3 / first, 1), 20))))
+    def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
+        """Seconds for each of `count` runs, not counting copies to and from a device."""
 
     @abstractmethod
-    def profile(self, inputs: Sequence[Array]) -> list[float]:
-        """Seconds for each step of one inference."""
+    def pace(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> float:
+        """Seconds for one run among many that follow each other, as a kernel does inside a model."""
+
+    @abstractmethod
+    def profile(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[float]:
+        """Seconds for each step of one run."""
 
 
 class Executor(ABC):
     @abstractmethod
-    def context(self) -> Context: ...
-
-
-#: How many sets of input shapes a context keeps bound.
-CACHED_SHAPES = 64
-
-K = TypeVar("K")
-T = TypeVar("T")
-
-
-def remember(cache: dict[K, T], key: K, value: T) -> T:
-    """Adds to a context's cache, dropping the oldest entry of a full one."""
-    if len(cache) >= CACHED_SHAPES:
-        del cache[next(iter(cache))]
-    return cache.setdefault(key, value)
+    def context(self) -> Context[Any]: ...
 
 
 def executor_for(program: Program) -> Executor:

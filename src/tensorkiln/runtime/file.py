@@ -19,9 +19,9 @@ import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, replacing
-from tensorkiln.ir import dims
+from tensorkiln.ir import dims, flow
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
-from tensorkiln.runtime.plan import Block, Code, Plan, Program, Step, aligned
+from tensorkiln.runtime.plan import Block, Code, Plan, Program, Segment, Step, aligned
 
 MAGIC = b"\x89TKILN\r\n"
 VERSION = 1
@@ -31,7 +31,10 @@ _SIZES = struct.Struct("<QQ")
 _HEADER_START = _PREFIX.size + _SIZES.size
 _RECORDS = {
     kind.__name__: kind
-    for kind in (Program, Plan, Block, Step, Code, Signature, TensorSpec, Requirement, IndexCheck)
+    for kind in (
+        *(Program, Plan, Segment, Block, Step, Code, Signature, TensorSpec, Requirement, IndexCheck),
+        *(flow.Body, flow.Run, flow.Read, flow.Let, flow.Measure, flow.Host, flow.If, flow.Loop),
+    )
 }
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensorkiln.ir import dims
-from tensorkiln.ir.dims import Dim, Sizes
-from tensorkiln.ir.signature import Signature
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.dims import Dim, Sizes, Symbol
+from tensorkiln.ir.flow import Body
+from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
+from tensorkiln.ir.types import I64, Array, DType
 
-#: input, result: the caller's arrays, in the signature's order; the results of index checks come first.
+#: input, result: the arrays that a segment takes and gives.
 #: weight: stored in the engine file. derived: made from weights by the setup steps, and kept.
-#: scratch: reused within one inference. staging: reused within the setup.
+#: scratch: reused within one segment. staging: reused within the setup.
 Kind = Literal["input", "result", "weight", "derived", "scratch", "staging"]
 
 ALIGNMENT = 256
@@ -57,19 +58,45 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A straight run of kernels: one native call, or one CUDA graph.
+
+    `blocks` are its inputs, results and scratch. Its results are those of its `checks`, then its `outputs`.
+    `symbols` are all that its sizes depend on, and `limits` keep those within what its kernels can index.
+    """
+
+    steps: tuple[Step, ...]
+    blocks: tuple[int, ...]
+    checks: tuple[IndexCheck, ...]
+    outputs: tuple[TensorSpec, ...]
+    symbols: tuple[Symbol, ...]
+    limits: tuple[Requirement, ...]
+
+    def results(self, sizes: Sizes) -> list[tuple[tuple[int, ...], DType]]:
+        outputs = [(dims.resolve_shape(spec.shape, sizes), spec.dtype) for spec in self.outputs]
+        return [((), I64)] * len(self.checks) + outputs
+
+
+@dataclass(frozen=True)
 class Plan:
-    """`setup` runs once, when the engine is loaded; `steps` run for each inference."""
+    """`setup` runs once, when the engine is loaded. `body` is an inference; its runs number `segments`."""
 
     target: str
     precision: str
     signature: Signature
     blocks: tuple[Block, ...]
     setup: tuple[Step, ...]
-    steps: tuple[Step, ...]
+    segments: tuple[Segment, ...]
+    body: Body[int]
 
-    def numbers(self, *kinds: Kind) -> list[int]:
+    @property
+    def steps(self) -> list[Step]:
+        return [step for segment in self.segments for step in segment.steps]
+
+    def numbers(self, *kinds: Kind, within: Segment | None = None) -> list[int]:
         """The blocks of these kinds, kind by kind."""
-        return [number for kind in kinds for number, block in enumerate(self.blocks) if block.kind == kind]
+        among = range(len(self.blocks)) if within is None else within.blocks
+        return [number for kind in kinds for number in among if self.blocks[number].kind == kind]
 
     def layout(self, numbers: Sequence[int], sizes: Sizes) -> tuple[dict[int, int], int]:
         """The offset of each of these blocks in one allocation, and that allocation's size."""

@@ -71,14 +71,22 @@ class Elements:
                     result, position = expr.within(here, element, result), position - part.shape[axis]
                 return result
             case p.Gather(sources):
-                lookups = (self.read(x, index, guards) for x in inputs[1:])
-                pairs = list(zip(sources, inputs[0].shape))
-                source = [
-                    _lookup(next(lookups), size) if axis is None else index[axis] for axis, size in pairs
-                ]
-                not_empty = expr.undecided(size - 1 for axis, size in pairs if axis is None)
+                source, not_empty = self.looked_up(inputs[0].shape, sources, inputs[1:], index, guards)
                 return self.read(inputs[0], source, guards + not_empty)
         raise AssertionError(f"{op} cannot be computed inside a load")
+
+    def looked_up(
+        self,
+        shape: Shape,
+        sources: Sequence[int | None],
+        indices: Sequence[Value],
+        index: Shape,
+        guards: Guards = (),
+    ) -> tuple[list[Dim], Guards]:
+        """Where a gather reads, or a scatter writes, in a tensor of `shape`; and that it is not empty."""
+        lookups, pairs = (self.read(x, index, guards) for x in indices), list(zip(sources, shape))
+        place = [_lookup(next(lookups), size) if axis is None else index[axis] for axis, size in pairs]
+        return place, expr.undecided(size - 1 for axis, size in pairs if axis is None)
 
     def padded(self, value: Value, index: Sequence[Dim], filler: float, guards: Guards = ()) -> Expr:
         here = inside(index, value.shape)

@@ -20,7 +20,7 @@ from tensorkiln.ir.stage import stride
 LARGEST_GROUP = 128
 DEEPEST_LOOSE = 48
 
-_ANCHORS = (p.MatMul, p.Conv, p.Pool, p.Attention, p.Reduce)
+_ANCHORS = (p.MatMul, p.Conv, p.Pool, p.Attention, p.Reduce, p.Scan)
 
 
 def axes_for(shape: Shape, prefix: str = "i") -> tuple[Axis, ...]:
@@ -88,7 +88,7 @@ class Group:
                 return tuple(index[axis] for axis in perm)
             case p.Reduce(_, axes) if [index[axis] for axis in axes] == rows:
                 return tuple(0 if axis in axes else i for axis, i in enumerate(index))
-            case p.Broadcast() if all(dims.free(i).isdisjoint(self.rows) for i in index):
+            case p.Broadcast() if rows and all(dims.free(i).isdisjoint(self.rows) for i in index):
                 # One value for each row may be spread over that row again.
                 spread = [axis for axis, size in enumerate(value.shape) if size != source.shape[axis]]
                 if [(source.shape[a], value.shape[a]) for a in spread] == [(1, r.extent) for r in self.rows]:
@@ -171,7 +171,12 @@ class Fusion:
                 if value in self.roots or not all(map(is_assembled, outside)):
                     stored.add(value)
                 reading = _Reading({group}, in_inference=not value.static)
-            elif is_stored_data(value) or is_assembled(value) or self._needs_kernel(value, reading):
+            elif (
+                is_stored_data(value)
+                or is_assembled(value)
+                or isinstance(value.op, p.Scatter)
+                or self._needs_kernel(value, reading)
+            ):
                 stored.add(value)
                 reading = _Reading({value}, in_inference=not value.static)
             for position, x in enumerate(value.inputs):

@@ -11,6 +11,7 @@ from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Axis, Dim, Shape
 from tensorkiln.ir.expr import Expr, Substitution
 from tensorkiln.ir.graph import Graph, Origin, Value
+from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, merged, result, stride
 from tensorkiln.ir.types import identity_of
 from tensorkiln.schedule.elements import Elements
@@ -85,7 +86,10 @@ class _Scheduler:
             if position >= 0:
                 self._add_group(fusion.groups[position])
             for value, destination in copies:
-                self._add_copy(value, destination)
+                if value is destination and isinstance(value.op, p.Scatter):
+                    self._add_scatter(value)
+                else:
+                    self._add_copy(value, destination)
 
     def _add(self, stage: Stage, elements: Elements) -> None:
         # A node is listed where it computes, and not wherever its result is viewed or widened.
@@ -97,12 +101,27 @@ class _Scheduler:
         index = _index(axes)
         if destination is value:
             element, offsets = elements.compute(value, index), [dims.flatten(index, value.shape)]
+        elif isinstance(destination.op, p.Scatter):
+            element, offsets = elements.read(value, index), [dims.flatten(index, value.shape)]
         else:
             element, offsets = elements.read(value, index), _places(value, destination, index)
         stores = tuple(Store(elements.buffer(destination), offset, element) for offset in offsets)
         elements.computed.add(destination)
         self._add(_coalesced(Loops(axes, stores)), elements)
         self.stored.add(destination)
+
+    def _add_scatter(self, value: Value) -> None:
+        op, (data, updates, *indices) = value.op, value.inputs
+        assert isinstance(op, p.Scatter)
+        self._add_copy(data, value)
+        elements, axes = Elements(self.stored), axes_for(updates.shape)
+        place, _ = elements.looked_up(value.shape, op.sources, indices, _index(axes))
+        update, combine = elements.read(updates, _index(axes)), op.kind and COMBINERS[op.kind]
+        store = Store(elements.buffer(value), dims.flatten(place, value.shape), update, combine)
+        # Updates can meet only along the axes that do not index the result directly.
+        inner = tuple(axis for number, axis in enumerate(axes) if op.kind and number not in op.sources)
+        elements.computed.add(value)
+        self._add(_coalesced(Loops(axes, (store,), inner)), elements)
 
     def _direct(self, value: Value, index: Shape, along: Sequence[Axis], guarded: bool = False) -> None:
         """Stores `value` unless an element of it is a plain load with even steps `along` these axes."""
@@ -115,6 +134,10 @@ class _Scheduler:
         elements, anchor = Elements(self.stored), group.anchor
         if isinstance(anchor.op, p.Reduce):
             self._add(_coalesced(self._loops(group, elements, None, group.rows)), elements)
+        elif isinstance(anchor.op, p.Scan):
+            along, term = (group.axes[anchor.op.axis],), elements.read(anchor.inputs[0], _index(group.axes))
+            running = Expr("scan", anchor.dtype, [term], (anchor.op.kind, along))
+            self._add(_coalesced(self._loops(group, elements, running, along)), elements)
         elif isinstance(anchor.op, p.Pool) or is_depthwise(anchor):
             self._add(_coalesced(self._window_loops(group, elements)), elements)
         elif isinstance(anchor.op, p.Attention):

@@ -1,4 +1,4 @@
-"""Float32 exp, erf, tanh and GELU as branch-free expressions, so that they vectorise and fuse.
+"""Float32 exp, log, erf, tanh and GELU as branch-free expressions, so that they vectorise and fuse.
 
 The polynomials are minimax fits, lowest power first. The bounds in the docstrings are held by tests.
 """
@@ -12,11 +12,23 @@ from tensorkiln.ir.types import F32, I32
 #: Adding this rounds to an integer n, and leaves n + 127 in the low bits: the exponent field of 2**n.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 0.693359375
+_ROOT_HALF_BITS = 0x3F3504F3
 
 _EXP = (1.0, 1.0, 0.5, 0.16666521, 0.041666377, 0.008368679, 0.001394288)
 _EXP2 = (1.0, 0.6931472, 0.2402265, 0.055503592, 0.009618065, 0.0013391152, 0.00015461662)
 _ERF_OVER_X = (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614, 7.920368e-05)
 _LOG_ERFC = (-0.00073345756, -1.1254599, -0.64091504, -0.10064356, 0.020631295, -0.0026391023, 0.00015424096)
+_LOG1P = (
+    -0.49999988,
+    0.33333322,
+    -0.2500155,
+    0.20002447,
+    -0.16610658,
+    0.14171283,
+    -0.13217238,
+    0.12968257,
+    -0.07768452,
+)
 _TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
 _LOG2_NORMAL_TAIL = (
     *(-0.99999964, -1.1511226, -0.45907304, -0.05288604, 0.007598392),
@@ -53,6 +65,24 @@ def exp2_of_moderate(x: Expr) -> Expr:
     """2**x for |x| < 126."""
     rounded = x + _ROUNDER
     return _polynomial(_EXP2, x - (rounded - _ROUNDER)) * _power_of_two(rounded)
+
+
+def log(x: Expr) -> Expr:
+    """Within 1.5 ULP."""
+    tiny = x < 2.0**-126
+    # x = m * 2**n, with m between sqrt(1/2) and sqrt(2).
+    bits = tiny.select(x * 2.0**24, x).bitcast(I32) - _ROOT_HALF_BITS
+    n = bits.apply("shr", 23).cast(F32) - tiny.select(const(24.0, F32), 0.0)
+    f = ((bits & 0x7FFFFF) + _ROOT_HALF_BITS).bitcast(F32) - 1.0
+    small = (f * f).apply("fma", _polynomial(_LOG1P, f), n * (math.log(2) - _LN2_HIGH))
+    special = x.apply("eq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(n.apply("fma", _LN2_HIGH, f + small), special)
+
+
+def log1p(x: Expr) -> Expr:
+    """Within 2.5 ULP. The quotient restores what was lost in rounding 1 + x."""
+    u = x + 1.0
+    return log(u) + ((u > 0.0) & (u < 2.0**24)).select((x - (u - 1.0)) / u, 0.0)
 
 
 def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:

@@ -2,114 +2,140 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
-from tensorkiln.ir.expr import Buffer
+from tensorkiln.ir.flow import Body
 from tensorkiln.ir.graph import Origin
-from tensorkiln.ir.signature import Signature
+from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import Array
-from tensorkiln.runtime.plan import Block, Code, Kind, Plan, Program, Step
+from tensorkiln.runtime.plan import Block, Code, Kind, Plan, Program, Segment, Step
 from tensorkiln.schedule.memory import share_blocks
-from tensorkiln.targets.base import Candidate, Launch, Target
+from tensorkiln.targets.base import Candidate, Launch
+
+#: Whatever identifies the contents of a buffer.
+Tensor = Hashable
 
 
 @dataclass(frozen=True)
 class Placed:
-    """The launches of one kernel. `tensors` identify what its buffers hold, by slot."""
+    """The launches of one kernel. `tensors` are what its buffers hold, by slot."""
 
     launches: Candidate
-    tensors: Sequence[Hashable]
+    tensors: Sequence[Tensor]
     origins: Sequence[Origin] = ()
 
 
 @dataclass(frozen=True)
-class Boundary:
-    """The tensors that come from outside the program, or go there."""
-
-    signature: Signature
-    inputs: Sequence[Hashable]
-    results: Sequence[Hashable]
-    weights: Mapping[Hashable, tuple[str, Array]]
+class _Use:
+    launch: Launch
+    tensors: list[Tensor]
+    origins: Sequence[Origin]
 
 
-def link(
-    kernels: Sequence[Placed],
-    boundary: Boundary,
-    code: Mapping[str, Code],
-    target: Target,
-    driver: Code | None,
-    precision: str = "fp32",
-) -> Program:
-    """`code` is keyed by the digests of the launches."""
-    nbytes: dict[Hashable, Dim] = {}
-    phases: dict[bool, list[tuple[Launch, Placed, list[Hashable]]]] = {True: [], False: []}
-    recipes: set[Hashable] = set()
-    for number, kernel in enumerate(kernels):
-        tensors: dict[int, Hashable] = dict(enumerate(kernel.tensors))
+class Linker:
+    """`code` is keyed by the digests of the launches, and `weights` names the tensors that the file holds."""
+
+    def __init__(self, code: Mapping[str, Code], weights: Mapping[Tensor, tuple[str, Array]]) -> None:
+        self._code, self._weights = code, weights
+        self._numbers: dict[Code, int] = {}
+        self._blocks: list[Block] = []
+        self._nbytes: dict[Tensor, Dim] = {}
+        self._fixed: dict[Tensor, int] = {}
+        self._stored: list[tuple[str, Array]] = []
+        self._recipes: dict[Hashable, _Use] = {}
+        self._segments: list[Segment] = []
+
+    def add_segment(
+        self,
+        kernels: Sequence[Placed],
+        inputs: Sequence[Tensor],
+        results: Sequence[Tensor],
+        checks: Sequence[IndexCheck],
+        outputs: Sequence[TensorSpec],
+        limits: tuple[Requirement, ...] = (),
+    ) -> None:
+        uses = [use for number, kernel in enumerate(kernels) for use in self._uses(kernel, number)]
+        for use in uses:
+            for tensor, buffer in zip(use.tensors, use.launch.stage.buffers):
+                if buffer.static:
+                    self._fix(tensor)
+        first, used = len(self._blocks), {tensor for use in uses for tensor in use.tensors}
+        own = {t: self._add("input", t, n) for n, t in enumerate(inputs) if t in used}
+        own |= {t: self._add("result", t, n) for n, t in enumerate(results)}
+        steps = self._steps(uses, own, "scratch")
+        sizes = [block.nbytes for block in self._blocks[first:]] + [check.extent for check in checks]
+        sizes += [dim for spec in outputs for dim in spec.shape]
+        sizes += [symbol.dim for use in uses for symbol in use.launch.stage.symbols]
+        blocks = tuple(range(first, len(self._blocks)))
+        self._segments.append(
+            Segment(steps, blocks, tuple(checks), tuple(outputs), dims.symbols_in(sizes), limits)
+        )
+
+    def _uses(self, kernel: Placed, number: int) -> Iterable[_Use]:
+        """The kernel's launches for inference. Its recipes are kept aside."""
+        tensors: dict[int, Tensor] = dict(enumerate(kernel.tensors))
         for launch in kernel.launches:
             # Weights that several kernels pack alike are packed once.
             recipe = (launch.digest, *(tensors[buffer.slot] for buffer in launch.stage.reads))
             for buffer in launch.stage.writes:
-                tensors.setdefault(buffer.slot, recipe if launch.static else (number, buffer.slot))
-            used = [tensors[buffer.slot] for buffer in launch.stage.buffers]
-            nbytes |= {tensor: _nbytes(buffer) for tensor, buffer in zip(used, launch.stage.buffers)}
-            if (launch.digest, *used) not in recipes:
-                phases[launch.static].append((launch, kernel, used))
+                tensors.setdefault(
+                    buffer.slot, recipe if launch.static else (len(self._segments), number, buffer.slot)
+                )
+            use = _Use(launch, [tensors[buffer.slot] for buffer in launch.stage.buffers], kernel.origins)
+            self._nbytes |= {t: b.size * b.dtype.itemsize for t, b in zip(use.tensors, launch.stage.buffers)}
             if launch.static:
-                recipes.add((launch.digest, *used))
+                self._recipes.setdefault((launch.digest, *use.tensors), use)
+            else:
+                yield use
 
-    blocks: list[Block] = []
-    block_of: dict[Hashable, int] = {}
+    def _add(self, kind: Kind, tensor: Tensor, number: int = 0) -> int:
+        self._blocks.append(Block(kind, self._nbytes[tensor], number))
+        return len(self._blocks) - 1
 
-    def place(kind: Kind, tensors: Sequence[Hashable]) -> None:
-        for number, tensor in enumerate(tensors):
-            if tensor in nbytes:
-                block_of[tensor] = len(blocks)
-                blocks.append(Block(kind, nbytes.pop(tensor), number))
+    def _fix(self, tensor: Tensor) -> None:
+        """Gives a weight, or a result of the recipes, a block for as long as the engine lives."""
+        if tensor in self._weights and tensor not in self._fixed:
+            name, array = self._weights[tensor]
+            self._fixed[tensor] = self._add("weight", tensor, len(self._stored))
+            self._stored.append((name, np.require(array, requirements=["C", "A"])))
+        elif tensor not in self._fixed:
+            self._fixed[tensor] = self._add("derived", tensor)
 
-    def share(kind: Kind, static: bool) -> None:
-        uses = [used for _, _, used in phases[static]]
-        shared, sizes = share_blocks(uses, nbytes)
-        block_of.update({tensor: len(blocks) + block for tensor, block in shared.items()})
-        blocks.extend(Block(kind, size) for size in sizes)
+    def _steps(self, uses: Sequence[_Use], own: Mapping[Tensor, int], kind: Kind) -> tuple[Step, ...]:
+        """Tensors that have no block yet share blocks of this kind."""
+        loose = {
+            t: self._nbytes[t] for use in uses for t in use.tensors if t not in own and t not in self._fixed
+        }
+        shared, sizes = share_blocks([use.tensors for use in uses], loose)
+        own = {**own, **{tensor: len(self._blocks) + block for tensor, block in shared.items()}}
+        self._blocks += [Block(kind, size) for size in sizes]
 
-    weights = [tensor for tensor in boundary.weights if tensor in nbytes]
-    made_in_setup = {tensor for _, _, used in phases[True] for tensor in used}
-    place("input", boundary.inputs)
-    place("result", boundary.results)
-    place("weight", weights)
-    place(
-        "derived", list(dict.fromkeys(t for _, _, used in phases[False] for t in used if t in made_in_setup))
-    )
-    share("staging", static=True)
-    share("scratch", static=False)
+        def step(use: _Use) -> Step:
+            launch, blocks = use.launch, tuple(own[t] if t in own else self._fixed[t] for t in use.tensors)
+            return Step(
+                code=self._numbers.setdefault(self._code[launch.digest], len(self._numbers)),
+                reads=blocks[: len(launch.stage.reads)],
+                writes=blocks[len(launch.stage.reads) :],
+                symbols=tuple(symbol.name for symbol in launch.stage.symbols),
+                tasks=launch.tactic.tasks(launch.stage),
+                work=launch.work,
+                tactic=repr(launch.tactic),
+                nodes=tuple((origin.name, origin.op_type) for origin in use.origins),
+            )
 
-    numbers: dict[Code, int] = {}
+        return tuple(map(step, uses))
 
-    def step(launch: Launch, kernel: Placed, used: list[Hashable]) -> Step:
-        addresses, split = tuple(block_of[tensor] for tensor in used), len(launch.stage.reads)
-        return Step(
-            code=numbers.setdefault(code[launch.digest], len(numbers)),
-            reads=addresses[:split],
-            writes=addresses[split:],
-            symbols=tuple(symbol.name for symbol in launch.stage.symbols),
-            tasks=launch.tactic.tasks(launch.stage),
-            work=launch.work,
-            tactic=repr(launch.tactic),
-            nodes=tuple((origin.name, origin.op_type) for origin in kernel.origins),
-        )
-
-    setup, steps = (tuple(step(*entry) for entry in phases[static]) for static in (True, False))
-    plan = Plan(target.name, precision, boundary.signature, tuple(blocks), setup, steps)
-    stored = tuple(
-        (name, np.require(a, requirements=["C", "A"])) for name, a in (boundary.weights[w] for w in weights)
-    )
-    return Program(plan, tuple(numbers), stored, driver)
-
-
-def _nbytes(buffer: Buffer) -> Dim:
-    return buffer.size * buffer.dtype.itemsize
+    def program(
+        self, target: str, precision: str, signature: Signature, body: Body[int], driver: Code | None
+    ) -> Program:
+        recipes = list(self._recipes.values())
+        for tensor in (tensor for use in recipes for tensor in use.tensors if tensor in self._weights):
+            self._fix(tensor)
+        setup = self._steps(recipes, {}, "staging")
+        plan = Plan(target, precision, signature, tuple(self._blocks), setup, tuple(self._segments), body)
+        return Program(plan, tuple(self._numbers), tuple(self._stored), driver)

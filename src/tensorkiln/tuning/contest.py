@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from tensorkiln.errors import Error
+from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.signature import Requirement
 from tensorkiln.ir.stage import Stage
-from tensorkiln.runtime.executor import Context, executor_for
 from tensorkiln.runtime.plan import Code
 from tensorkiln.schedule.kernels import Kernel
 from tensorkiln.targets.base import Candidate, Launch, Target, digest
-from tensorkiln.targets.linking import Placed, link
 from tensorkiln.tuning.cache import Cache
 from tensorkiln.tuning.trial import Trial
 
@@ -20,50 +20,70 @@ from tensorkiln.tuning.trial import Trial
 Progress = Callable[[str, int, int], None]
 
 _ROUNDS = 4
+#: A kernel whose buffers have more elements than this is not timed, which bounds the memory of a build.
+_LARGEST_TRIAL = 2**27
 #: After each round, candidates this much slower than the best are dropped.
 _HOPELESS = 1.25
 
 
-class Tuner:
-    """With `timed` off, or with no device, the target's first candidate that compiles is taken."""
+@dataclass(frozen=True)
+class _Entry:
+    """A kernel that is not `timed` takes the first of its candidates that compiles."""
 
-    def __init__(self, target: Target, sizes: Sizes, progress: Progress, timed: bool = True) -> None:
-        self.target, self.sizes, self.progress = target, sizes, progress
-        self.device = target.device if timed else None
+    kernel: Kernel
+    sizes: Sizes
+    timed: bool
+
+
+class Tuner:
+    def __init__(self, target: Target, progress: Progress) -> None:
+        self.target, self.progress, self.device = target, progress, target.device
         self.toolchain, self.cache = target.toolchain, Cache()
         self.code: dict[str, Code] = {}
         self.driver = self._cached_code("driver") or self._keep_code("driver", target.driver())
+        self._entries: dict[Stage, _Entry] = {}
 
-    def choose(self, kernels: Sequence[Kernel]) -> dict[Stage, Candidate]:
+    def enter(self, kernels: Sequence[Kernel], requirements: Sequence[Requirement]) -> None:
+        """Kernels are only ever run at sizes that meet their requirements, which keep their reads in bounds."""
+        sizes = [dim for requirement in requirements for dim in (requirement.slack, *requirement.shown)]
+        sizes += [
+            dim for k in kernels for dim in (*(s.dim for s in k.stage.symbols), *(v.size for v in k.values))
+        ]
+        preferred = sizing.typical(dims.symbols_in(sizes))
+        valid = sizing.valid_sizes(requirements, preferred)
+        for kernel in kernels:
+            stage = kernel.stage
+            elements = sum(dims.resolve(buffer.size, valid or preferred) for buffer in stage.buffers)
+            can_run = self.device is not None and valid is not None and elements <= _LARGEST_TRIAL
+            timed = can_run and not stage.writes[0].static and not stage.scatters
+            self._entries.setdefault(stage, _Entry(kernel, valid or preferred, timed))
+
+    def choose(self) -> dict[Stage, Candidate]:
         """Also fills `code` for every launch of the winners."""
-        distinct = {kernel.stage: kernel for kernel in kernels}
-        fields = {stage: self.target.candidates(stage, self.sizes) for stage in distinct}
-        contested = [stage for stage in fields if self.device and not stage.writes[0].static]
-        for stage in list(contested):
-            if (winner := self.cache.get(self._key(stage))) is not None:
+        fields = {stage: self.target.candidates(stage, entry.sizes) for stage, entry in self._entries.items()}
+        contested = {stage: entry for stage, entry in self._entries.items() if entry.timed}
+        for stage, entry in list(contested.items()):
+            if (winner := self.cache.get(self._key(entry))) is not None:
                 fields[stage] = [fields[stage][winner[0]]]
-                contested.remove(stage)
+                del contested[stage]
 
-        timed = set(contested)
-        self._compile(
-            launch
-            for s, field in fields.items()
-            for c in (field if s in timed else field[:1])
-            for launch in c
-        )
-        chosen = {}
-        for stage, field in fields.items():
-            if stage not in timed:
-                chosen[stage] = self._first_that_fits(field, distinct[stage])
-        for done, stage in enumerate(contested):
+        entrants = (field if stage in contested else field[:1] for stage, field in fields.items())
+        self._compile(launch for field in entrants for candidate in field for launch in candidate)
+        chosen = {
+            s: self._first_that_fits(f, self._entries[s].kernel)
+            for s, f in fields.items()
+            if s not in contested
+        }
+        for done, (stage, entry) in enumerate(contested.items()):
             self.progress("tuning kernels", done, len(contested))
-            chosen[stage] = self._contest(distinct[stage], [c for c in fields[stage] if self._fits(c)])
-            self.cache.put(self._key(stage), fields[stage].index(chosen[stage]))
+            chosen[stage] = self._contest(entry, list(filter(self._fits, fields[stage])))
+            self.cache.put(self._key(entry), fields[stage].index(chosen[stage]))
         return chosen
 
-    def _key(self, stage: Stage) -> str:
+    def _key(self, entry: _Entry) -> str:
+        stage = entry.kernel.stage
         return digest(
-            "winner", self.toolchain, self.device, stage, [self.sizes[s.name] for s in stage.symbols]
+            "winner", self.toolchain, self.device, stage, [entry.sizes[s.name] for s in stage.symbols]
         )
 
     def _cached_code(self, key: str) -> Code | None:
@@ -95,26 +115,19 @@ class Tuner:
                 return candidate
         raise _failure(kernel, f"fits {self.target.name}")
 
-    def _contest(self, kernel: Kernel, field: Sequence[Candidate]) -> Candidate:
-        trial = Trial(kernel.stage, self.sizes)
-
-        def load(candidate: Candidate) -> Context:
-            program = link(
-                [Placed(candidate, trial.tensors)], trial.boundary, self.code, self.target, self.driver
-            )
-            return executor_for(program).context()
-
-        contexts = [load(candidate) for candidate in field]
+    def _contest(self, entry: _Entry, field: Sequence[Candidate]) -> Candidate:
+        trial = Trial(entry.kernel.stage, entry.sizes)
+        contexts = [trial.load(candidate, self.code, self.target.name, self.driver) for candidate in field]
         best = [float("inf")] * len(field)
         # Rounds alternate between the candidates, so that a busy moment does not decide.
         for _ in range(_ROUNDS):
             running = [i for i, seconds in enumerate(best) if seconds <= _HOPELESS * min(best)]
             for i in running if len(running) > 1 else ():
-                best[i] = min(best[i], contexts[i].pace(trial.inputs))
+                best[i] = min(best[i], contexts[i].pace(0, trial.inputs, entry.sizes))
         for i in sorted(range(len(field)), key=best.__getitem__):
-            if trial.is_right(contexts[i].run(trial.inputs)[1]):
+            if trial.is_right(contexts[i].run(0, trial.inputs, entry.sizes)):
                 return field[i]
-        raise _failure(kernel, "gave the right answer")
+        raise _failure(entry.kernel, "gave the right answer")
 
 
 def _failure(kernel: Kernel, what: str) -> Error:

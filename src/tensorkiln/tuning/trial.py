@@ -1,17 +1,22 @@
 """One kernel on its own, with made-up data: what a tactic is timed on and checked against."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Atom, Sizes
 from tensorkiln.ir.expr import Buffer
+from tensorkiln.ir.flow import Body
 from tensorkiln.ir.numeric import NumpySpeller
 from tensorkiln.ir.signature import Signature, TensorSpec
 from tensorkiln.ir.stage import Stage
 from tensorkiln.ir.types import BOOL, F16, F64, Array, is_float
-from tensorkiln.targets.linking import Boundary
+from tensorkiln.runtime.executor import Context, executor_for
+from tensorkiln.runtime.plan import Code
+from tensorkiln.targets.base import Candidate
+from tensorkiln.targets.linking import Linker, Placed
 
 #: A stage is checked at this many random points, a quarter of them on each edge of each axis.
 _POINTS = 48
@@ -31,24 +36,23 @@ class Trial:
         self.stage, self.sizes = stage, sizes
         rng = np.random.default_rng(0)
         self.memory = {b.slot: _made_up(b, dims.resolve(b.size, sizes), rng) for b in stage.reads}
-        self.tensors = range(1 + max(buffer.slot for buffer in stage.buffers))
-        varying = [buffer for buffer in stage.reads if not buffer.static]
-        self.inputs = [self.memory[buffer.slot] for buffer in varying]
-
-        def specs(buffers: Sequence[Buffer]) -> list[TensorSpec]:
-            return [TensorSpec(str(b.slot), b.dtype, (dims.resolve(b.size, sizes),)) for b in buffers]
-
-        # A symbol takes its value from the shape of an input, so each gets an empty one.
-        symbols = {s for b in stage.buffers for s in dims.free(b.size)}.union(stage.symbols)
-        carriers = [TensorSpec(symbol.text, BOOL, (0, symbol.dim)) for symbol in sorted(symbols)]
-        self.inputs += [np.empty(dims.resolve_shape(spec.shape, sizes), BOOL) for spec in carriers]
-        self.boundary = Boundary(
-            Signature((*specs(varying), *carriers), tuple(specs(stage.writes)), (), ()),
-            [buffer.slot for buffer in varying],
-            [buffer.slot for buffer in stage.writes],
-            {buffer.slot: ("", self.memory[buffer.slot]) for buffer in stage.reads if buffer.static},
-        )
+        self.inputs = [self.memory[buffer.slot] for buffer in stage.reads if not buffer.static]
         self.points = self._sample(rng)
+
+    def load(
+        self, candidate: Candidate, code: Mapping[str, Code], target: str, driver: Code | None
+    ) -> Context[Any]:
+        """A context whose only segment is the candidate."""
+        stage = self.stage
+        linker = Linker(code, {b.slot: ("", self.memory[b.slot]) for b in stage.reads if b.static})
+        linker.add_segment(
+            [Placed(candidate, range(1 + max(buffer.slot for buffer in stage.buffers)))],
+            [buffer.slot for buffer in stage.reads if not buffer.static],
+            [buffer.slot for buffer in stage.writes],
+            (),
+            [TensorSpec("", buffer.dtype, (buffer.size,)) for buffer in stage.writes],
+        )
+        return executor_for(linker.program(target, "", Signature((), (), ()), Body((), ()), driver)).context()
 
     def _sample(self, rng: np.random.Generator) -> Mapping[Atom, Array]:
         extents = dims.resolve_shape([axis.extent for axis in self.stage.axes], self.sizes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim, Sizes
+from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Loops, stride
 from tensorkiln.targets.cpu.emit import Int
 from tensorkiln.targets.cpu.isa import Isa
@@ -36,7 +37,10 @@ class Vectorised:
             return sum(stride(offset, axis) not in (0, 1) for offset in accesses)
 
         extents = dims.resolve_shape([axis.extent for axis in stage.axes], sizes)
-        usable = [number for number in reversed(range(len(extents))) if extents[number] >= 8]
+        in_order = stage.inner if stage.scans or stage.combines else ()
+        usable = [
+            n for n in reversed(range(len(extents))) if extents[n] >= 8 and stage.axes[n] not in in_order
+        ]
         if not usable:
             yield cls(0, 0)
             return
@@ -69,8 +73,8 @@ class Vectorised:
         *point, piece = root.unflatten(task, self._extents(stage))
         outer = root.at(dict(zip(axes, point)))
         outer.vectorise = (stage.axes[self.axis], self.width) if self.width else None
-        values = [store.value for store in stage.stores]
-        spread = [s for s in stage.stores if not dims.free(s.offset).isdisjoint(stage.inner)]
+        values = stage.expressions
+        spread = [store for store in stage.stores if store.runs_over(stage.inner)]
         if lane:
             outer.hoist(values, [lane, *stage.inner])
         for scope in outer.vectors(lane, self.width, piece * vectors, vectors) if lane else [outer]:
@@ -78,6 +82,12 @@ class Vectorised:
             for store in stage.stores:
                 if store not in spread:
                     scope.store(store)
+            totals = {node: scope.accumulator(node.data[0], node.dtype, self.width) for node in stage.scans}
             for inner in scope.each(stage.inner) if spread else ():
+                for node, total in totals.items():
+                    total.set(
+                        inner.apply(COMBINERS[node.data[0]], node.dtype, inner(node.args[0]), total.get())
+                    )
+                    inner.known[node] = total.get()
                 for store in spread:
                     inner.store(store)

@@ -16,9 +16,9 @@ from llvmlite import ir
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
-from tensorkiln.ir.scalar import COMBINERS
+from tensorkiln.ir.scalar import COMBINERS, LIBRARY
 from tensorkiln.ir.stage import Store, stride
-from tensorkiln.ir.types import BOOL, F16, F32, F64, identity_of, is_float, is_signed
+from tensorkiln.ir.types import BOOL, F16, F32, F64, DType, identity_of, is_float, is_signed
 from tensorkiln.targets import approximations
 from tensorkiln.targets.cpu.emit import (
     I8,
@@ -78,9 +78,8 @@ def _library(name: str) -> Callable[..., V]:
     """A function of the C library, called for each lane."""
 
     def spell(s: LlvmSpeller, node: Expr, x: V) -> V:
-        assert node.dtype == F64, node.dtype
         if not width_of(x):
-            return s.f.call(name, x.type, x)
+            return s.f.call(name + "f" * (node.dtype == F32), x.type, x)
         for lane in map(I32, range(width_of(x))):
             x = s.f.b.insert_element(x, spell(s, node, s.f.b.extract_element(x, lane)), lane)
         return x
@@ -180,7 +179,7 @@ class LlvmSpeller(Speller[V]):
             name: _intrinsic(name)
             for name in ("fma", "pow", "sqrt", "exp", "log", "sin", "cos", "floor", "ceil")
         },
-        **{name: _library(name) for name in ("erf", "tanh")},
+        **{name: _library(name) for name in ("erf", "tanh", *LIBRARY)},
         "round": _intrinsic("roundeven"),
         "div": _division("div"),
         "rem": _division("rem"),
@@ -189,6 +188,9 @@ class LlvmSpeller(Speller[V]):
         "eq": _comparison("=="),
         "min": _extreme("<"),
         "max": _extreme(">"),
+        "shr": lambda s, node, *args: (s.f.b.ashr if is_signed(node.dtype) else s.f.b.lshr)(
+            *s.f.alike(*args)
+        ),
         "neg": _negative,
         "abs": _absolute,
         "not": _not,
@@ -198,6 +200,8 @@ class LlvmSpeller(Speller[V]):
     }
     expansions = {  # noqa: RUF012
         ("exp", F32): approximations.exp,
+        ("log", F32): approximations.log,
+        ("log1p", F32): approximations.log1p,
         ("erf", F32): approximations.erf,
         ("tanh", F32): approximations.tanh,
         ("gelu", F32): approximations.gelu,
@@ -325,7 +329,7 @@ class LlvmSpeller(Speller[V]):
         return f.b.icmp_unsigned("!=", value, ir.Constant(value.type, None)) if node.dtype == BOOL else value
 
     def store(self, store: Store) -> None:
-        value = self(store.value)
+        value = self(store.combined)
         pointer, width = self._access(store.buffer, store.offset, spread=width_of(value) > 0)
         if store.buffer.dtype == BOOL:
             value = self.f.b.zext(value, widened(I8, width_of(value)))
@@ -372,6 +376,9 @@ class LlvmSpeller(Speller[V]):
             with self.f.loop(0, self.position(axis.extent)) as counter:
                 yield from self.at({axis: counter}).each(rest)
 
+    def accumulator(self, kind: str, dtype: DType, width: int) -> Variable:
+        return Variable(self.f, self.f.splat(self(expr.const(identity_of(kind, dtype), dtype)), width))
+
     def reduce(self, node: Expr) -> V:
         kind, axes = node.data
         across = self.vectorise is not None and self.vectorise[0] in axes
@@ -383,7 +390,7 @@ class LlvmSpeller(Speller[V]):
         fn, terms = expr.reduction_step(kind, [arg.cast(dtype) for arg in node.args])
 
         self.hoist(terms, axes)
-        total = Variable(self.f, self.f.splat(self(expr.const(identity_of(kind, dtype), dtype)), width))
+        total = self.accumulator(kind, dtype, width)
         for scope in self.each(axes, unroll=not across and points[0] == points[1] <= LONGEST_UNROLLED):
             updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
             mask = scope.lanes.mask if across and scope.lanes else None

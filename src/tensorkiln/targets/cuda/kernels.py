@@ -32,6 +32,11 @@ def combine_prod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def combine_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@triton.jit
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Triton's own division rounds towards zero."""
     return tl.where(a < 0, a - b + 1, a) // b

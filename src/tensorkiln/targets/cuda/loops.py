@@ -32,6 +32,9 @@ class Rows:
     @classmethod
     def candidates(cls, stage: Loops, gpu: Hardware, sizes: Sizes) -> Iterator[Rows]:
         count = dims.resolve(dims.product(axis.extent for axis in stage.outer), sizes)
+        if stage.combines:
+            yield cls(128, 1, 4) if count > 32 else cls(32, 1, 1)
+            return
         if not stage.inner or stage.inner[0] not in stage.axes:
             # Each thread takes several elements if that still leaves enough blocks.
             fitting = [rows for rows in (1024, 512, 256, 128) if count >= 2 * gpu.multiprocessors * rows]
@@ -68,14 +71,17 @@ class Rows:
         hooks = Hooks(stage, {row: self.rows, column: self.columns})
         root = hooks.add("BODY", [row, column])
         body = _Body(self, root, column)
-        stores = stage.substituted(change).stores
-        spread = [store for store in stores if column in dims.free(store.offset)]
-        values = [store.value for store in stores]
+        flat = stage.substituted(change)
+        stores, values = flat.stores, flat.expressions
+        spread = [store for store in stores if store.runs_over([column] * bool(stage.inner))]
         for node in expr.walk(values):
             if node.op == "reduce":
                 root.known[node] = body.reduce(node)
         root.hoist(values, [column])
+        carries = {node: body.identity(node, 1) for node in flat.scans}
         for scope in body.across() if spread else ():
+            for node, carry in carries.items():
+                scope.known[node] = body.scan(node, scope, carry)
             scope.hoist(values, [])
             for store in spread:
                 scope.store(store, [row, column])
@@ -104,22 +110,38 @@ class _Body:
                     {column: root.hook.let(f"{first} + {root.points[column]}") if width > 1 else first}
                 )
 
-    def reduce(self, node: Expr) -> str:
-        root, kind, dtype = self.root, node.data[0], node.dtype
-        fn, terms = expr.reduction_step(kind, node.args)
-        root.hoist(terms, [self.column])
-        shape = (self.tactic.rows, self.tactic.columns)
-        total = root.hook.let(
-            f"tl.broadcast_to({root(expr.const(identity_of(kind, dtype), dtype))}, {shape})"
+    def identity(self, node: Expr, columns: int) -> str:
+        nothing = self.root(expr.const(identity_of(node.data[0], node.dtype), node.dtype))
+        return self.root.hook.let(f"tl.broadcast_to({nothing}, {(self.tactic.rows, columns)})")
+
+    def _fold_in(self, node: Expr, scope: TritonSpeller, total: str) -> None:
+        fn, terms = expr.reduction_step(node.data[0], node.args)
+        updated, inside = (
+            scope.apply(fn, node.dtype, *map(scope, terms), total),
+            scope.in_range([self.column]),
         )
-        for scope in self.across():
-            updated = scope.apply(fn, dtype, *map(scope, terms), total)
-            inside = scope.in_range([self.column])
-            root.hook.write(
-                f"{total} = " + (f"tl.where({inside[0]}, {updated}, {total})" if inside else updated)
-            )
+        scope.hook.write(
+            f"{total} = " + (f"tl.where({inside[0]}, {updated}, {total})" if inside else updated)
+        )
+
+    def _fold_columns(self, node: Expr, block: str) -> str:
         if self.tactic.columns == 1:
-            return total
-        wide = f"{total}.to(tl.int32)" if dtype == BOOL else total
+            return block
+        kind, wide = node.data[0], f"{block}.to(tl.int32)" if node.dtype == BOOL else block
         folded = f"tl.sum({wide}, 1)" if kind in ("sum", "dot") else f"tl.reduce({wide}, 1, combine_{kind})"
-        return root.hook.let(f"{folded}[:, None].to({triton_type(dtype)})")
+        return self.root.hook.let(f"{folded}[:, None].to({triton_type(node.dtype)})")
+
+    def reduce(self, node: Expr) -> str:
+        self.root.hoist(node.args, [self.column])
+        total = self.identity(node, self.tactic.columns)
+        for scope in self.across():
+            self._fold_in(node, scope, total)
+        return self._fold_columns(node, total)
+
+    def scan(self, node: Expr, scope: TritonSpeller, carry: str) -> str:
+        """One block of a running total. `carry` holds the total of the blocks before, and is brought up to date."""
+        combine, block = f"combine_{node.data[0]}", self.identity(node, self.tactic.columns)
+        self._fold_in(node, scope, block)
+        running = scope.hook.let(f"{combine}({carry}, tl.associative_scan({block}, 1, {combine}))")
+        scope.hook.write(f"{carry} = {combine}({carry}, {self._fold_columns(node, block)})")
+        return running

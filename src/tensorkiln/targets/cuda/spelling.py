@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
+from tensorkiln.ir.scalar import LIBRARY
 from tensorkiln.ir.stage import Stage, Store
 from tensorkiln.ir.types import BOOL, F32, I8, I32, DType, identity_of, is_float
 from tensorkiln.targets import approximations
@@ -22,7 +23,7 @@ PREAMBLE = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, floor_divide
+from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, combine_sum, floor_divide
 """
 
 
@@ -107,7 +108,8 @@ class TritonSpeller(Speller[str]):
             name: _form(f"tl.{name}({{}})")
             for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "floor", "ceil")
         },
-        "tanh": _form("libdevice.tanh({})"),
+        **{name: _form(f"libdevice.{name}({{}})") for name in ("tanh", *LIBRARY)},
+        "shr": _form("{} >> {}"),
         "round": _form("libdevice.rint({})"),
         "pow": _form("libdevice.pow({}, {})"),
         "sqrt": _form("tl.sqrt({})", "tl.sqrt_rn({})"),
@@ -246,6 +248,9 @@ class TritonSpeller(Speller[str]):
         return self.hook.let(f"tl.where({everywhere}, {self(value)}, {self(expr.const(0, value.dtype))})")
 
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
-        value = self(store.value.cast(I8) if store.buffer.dtype == BOOL else store.value)
+        value = self(store.combined.cast(I8) if store.buffer.dtype == BOOL else store.combined)
         address, mask = self._access(store.buffer, store.offset, (), set(spanning))
         self.hook.write(f"tl.store({address}, {value}, {mask or None})")
+        if store.combine:
+            # The next update may be read by another thread of the block.
+            self.hook.write("tl.debug_barrier()")

@@ -1,0 +1,110 @@
+"""Finding what an operator means: a lowering, a function of the model, or the body that ONNX defines for it."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnx_ir
+
+from tensorkiln.frontend import (  # noqa: F401
+    control,
+    detection,
+    einsum,
+    elementwise,
+    generators,
+    indexing,
+    linear,
+    microsoft,
+    pooling,
+    quantization,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    shapes,
+    signals,
+    windows,
+)
+from tensorkiln.frontend.context import Unsupported
+from tensorkiln.frontend.scopes import Held, Listed, Operand
+from tensorkiln.ir.graph import Value
+
+_REFUSED_DOMAINS = {"ai.onnx.ml": "classical machine learning", "ai.onnx.preview.training": "training"}
+_TEXT = (
+    "ImageDecoder",
+    "RegexFullMatch",
+    "StringConcat",
+    "StringNormalizer",
+    "StringSplit",
+    "TfIdfVectorizer",
+)
+
+
+def domain_of(node: onnx_ir.Node) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
+def full_name(node: onnx_ir.Node) -> str:
+    return f"{domain_of(node)}.{node.op_type}".lstrip(".")
+
+
+def refusal(name: str) -> str | None:
+    """The kind of work that an operator is for, if that is one which we leave to others."""
+    return "text and files" if name in _TEXT else _REFUSED_DOMAINS.get(name.rpartition(".")[0])
+
+
+def schema_with_body(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def standard_body(
+    schema: onnx.defs.OpSchema,
+    node: onnx_ir.Node,
+    opset: int,
+    operands: Sequence[Operand],
+    given: Mapping[str, onnx_ir.Attr],
+) -> tuple[onnx_ir.Function, dict[str, onnx_ir.Attr]]:
+    """The operator's definition for these operands, and its attributes with their defaults."""
+    if unknown := sorted(given.keys() - schema.attributes.keys()):
+        raise Unsupported(f"the attribute '{unknown[0]}' is not supported")
+    defaults = (a.default_value for a in schema.attributes.values() if a.default_value.type)
+    attributes = {a.name: onnx_ir.serde.deserialize_attribute(a) for a in defaults} | dict(given)
+    if schema.has_context_dependent_function:
+        names = (
+            [tensor.name or "" if tensor else "" for tensor in side] for side in (node.inputs, node.outputs)
+        )
+        proto = onnx.helper.make_node(node.op_type, *names, domain=schema.domain)
+        for name, attribute in given.items():
+            proto.attribute.append(onnx_ir.serde.serialize_attribute(attribute))
+            proto.attribute[-1].name = name
+        version = _newest(schema.context_dependent_function_opset_versions, opset)
+        types = [_type_of(operand).SerializeToString() for operand in operands]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, proto.SerializeToString(), types
+        )
+    else:
+        body = schema.get_function_with_opset_version(_newest(schema.function_opset_versions, opset))
+    if not body:
+        raise Unsupported("ONNX does not define it for these types and attributes")
+    return onnx_ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)), attributes
+
+
+def _newest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _type_of(operand: Operand) -> onnx.TypeProto:
+    if operand is None:
+        return onnx.TypeProto()
+    dtype = operand.form.dtype if isinstance(operand, Held) else operand.dtype
+    shape = (
+        [size if isinstance(size, int) else None for size in operand.shape]
+        if isinstance(operand, Value)
+        else None
+    )
+    tensor = onnx.helper.make_tensor_type_proto(onnx_ir.DataType.from_numpy(dtype), shape)
+    return onnx.helper.make_sequence_type_proto(tensor) if isinstance(operand, Listed | Held) else tensor

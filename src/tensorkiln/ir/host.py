@@ -1,0 +1,183 @@
+"""The few things that NumPy does for an engine, between its kernels.
+
+OPERATORS are the only ONNX operators that are not compiled. BOOKKEEPING holds and joins arrays, as a
+sequence does, and computes nothing. Users add functions of their own through `tensorkiln.custom`.
+"""
+
+import functools
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import Error
+from tensorkiln.ir.types import F32, F64, Array, DType, is_plain
+
+
+def non_max_suppression(
+    boxes: Array,
+    scores: Array,
+    most: Array | None = None,
+    overlap: Array | None = None,
+    least: Array | None = None,
+    *,
+    center_point_box: int,
+) -> list[Array]:
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        first, second = first - second / 2, first + second / 2
+    corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1).swapaxes(1, 2)
+    limit, threshold = (0 if x is None else x.item() for x in (most, overlap))
+    eligible = np.ones(scores.shape, bool) if least is None else scores > least.item()
+    selected = []
+    for batch, label in np.argwhere(eligible.any(-1)):
+        order = np.flatnonzero(eligible[batch, label])
+        order = order[np.argsort(-scores[batch, label, order], kind="stable")]
+        selected += [(batch, label, order[i]) for i in _survivors(corners[batch][:, order], threshold, limit)]
+    return [np.array(selected, np.int64).reshape(-1, 3)]
+
+
+def _survivors(corners: Array, threshold: float, limit: int, block: int = 128) -> list[int]:
+    """Greedy suppression of boxes [4, n], best first. Each block is compared at once with all that survive."""
+
+    def clashes(a: Array, b: Array) -> Array:
+        sides = np.minimum(a[2:, :, None], b[2:, None]) - np.maximum(a[:2, :, None], b[:2, None])
+        shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
+        first, second = ((x[2] - x[0]) * (x[3] - x[1]) for x in (a, b))
+        with np.errstate(all="ignore"):
+            return np.asarray(shared / (first[:, None] + second - shared) > threshold)
+
+    kept: list[int] = []
+    for start in range(0, corners.shape[1], block):
+        if len(kept) >= limit:
+            break
+        candidates = corners[:, start : start + block]
+        alive, among = ~clashes(corners[:, kept], candidates).any(0), clashes(candidates, candidates)
+        for i in range(len(alive)):
+            if alive[i]:
+                kept.append(start + i)
+                alive &= ~among[i]
+    return kept[: max(limit, 0)]
+
+
+def unique(x: Array, *, axis: int, sorted: int) -> list[Array]:
+    values, first, inverse, counts = np.unique(
+        x if is_plain(x.dtype) else x.astype(F32), True, True, True, axis
+    )
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    return [values.take(order, axis), first[order], np.argsort(order)[inverse.ravel()], counts[order]]
+
+
+def fourier(x: Array, length: Array, axis: Array, *, inverse: int, onesided: int) -> list[Array]:
+    """The last axis holds a real part and perhaps an imaginary one."""
+    signal = x[..., 0].astype(F64) + (1j * x[..., 1].astype(F64) if x.shape[-1] == 2 else 0)
+    if inverse and onesided:
+        return [np.fft.irfft(signal, length.item(), axis.item())[..., None]]
+    spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, length.item(), axis.item())
+    if onesided:
+        spectrum = spectrum.take(range(length.item() // 2 + 1), axis.item())
+    return [np.stack([spectrum.real, spectrum.imag], -1)]
+
+
+#: STFT is framed by kernels and then is a DFT.
+OPERATORS: dict[str, Callable[..., Sequence[Any]]] = {
+    "NonMaxSuppression": non_max_suppression,
+    "Unique": unique,
+    "DFT": fourier,
+    "Det": lambda x: [np.linalg.det(x.astype(F64))],
+}
+
+
+def _position(items: Sequence[Array], given: Array | None, inserting: bool = False) -> int:
+    last = len(items) - (not inserting)
+    position = last if given is None else int(given.item())
+    if not -len(items) <= position <= last:
+        raise Error(f"position {position} is out of range for a sequence of {len(items)}")
+    return position + len(items) if position < 0 else position
+
+
+def _insert(items: list[Array], x: Array, position: Array | None = None) -> list[Any]:
+    at = _position(items, position, inserting=True)
+    return [[*items[:at], x, *items[at:]]]
+
+
+def _erase(items: list[Array], position: Array | None = None) -> list[Any]:
+    at = _position(items, position)
+    return [items[:at] + items[at + 1 :]]
+
+
+def _split(x: Array, lengths: Array, *, axis: int, keepdims: int) -> list[Any]:
+    size = x.shape[axis]
+    if (lengths < (lengths.ndim == 0)).any() or (lengths.ndim and lengths.sum() != size):
+        raise Error(f"{lengths.tolist()} does not split an axis of size {size}")
+    ends = (
+        np.cumsum(lengths).tolist()
+        if lengths.ndim
+        else range(lengths.item(), size + lengths.item(), lengths.item())
+    )
+    parts = np.split(x, ends, axis)[:-1]
+    return [[np.asarray(part if keepdims else part.squeeze(axis), order="C") for part in parts]]
+
+
+BOOKKEEPING: dict[str, Callable[..., Sequence[Any]]] = {
+    "pass": lambda x: [x],
+    "seed": lambda: [secrets.randbits(63)],
+    "list": lambda *items: [list(items)],
+    "insert": _insert,
+    "erase": _erase,
+    "at": lambda items, position: [items[_position(items, position)]],
+    "length": lambda items: [len(items)],
+    "join": lambda items, *, axis, new_axis: [(np.stack if new_axis else np.concatenate)(items, axis)],
+    "split": _split,
+}
+
+#: By "domain.name". An engine file holds these names, and never the functions.
+CUSTOM: dict[str, Callable[..., Any]] = {}
+
+
+@functools.cache
+def load_plugins() -> None:
+    """Imports what installed packages list under the entry point group `tensorkiln.custom_ops`."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="tensorkiln.custom_ops"):
+        try:
+            entry.load()
+        except Exception as error:  # It is another package's code.
+            raise Error(f"the custom operators of {entry.value} do not load: {error}") from error
+
+
+def find(name: str) -> Callable[..., Any]:
+    if not any(name in table for table in (BOOKKEEPING, OPERATORS, CUSTOM)):
+        load_plugins()
+    if function := BOOKKEEPING.get(name) or OPERATORS.get(name) or CUSTOM.get(name):
+        return function
+    raise Error(
+        f"the custom operator {name} is not registered\nImport the file that defines it, or pass --custom-ops."
+    )
+
+
+def call(
+    name: str, attributes: str, given: Sequence[Any], types: Sequence[DType | None], results: Sequence[DType]
+) -> list[Any]:
+    """Operators see the model's own types even in the oracle. Bookkeeping passes on what it is given."""
+    function, computes = find(name), name not in BOOKKEEPING
+    if computes:
+        given = [x if x is None else np.asarray(x, dtype).view() for x, dtype in zip(given, types)]
+        for x in filter(lambda x: x is not None, given):
+            x.flags.writeable = False
+    try:
+        returned = function(*given, **json.loads(attributes))
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # It may be the user's code.
+        raise Error(f"{type(error).__name__}: {error}") from error
+    returned = returned if isinstance(returned, list | tuple) else [returned]
+    if len(returned) != len(results):
+        raise Error(f"it returned {len(returned)} arrays, and its shape rule promised {len(results)}")
+    return [
+        np.array(y, dtype, order="C") if computes or isinstance(y, int) else y
+        for y, dtype in zip(returned, results)
+    ]

@@ -1,0 +1,88 @@
+"""Bfloat16 and the 8-, 6-, 4- and 2-bit types become unsigned integers that hold their bits.
+
+Values of these types are only moved and cast, so writing the casts out is all that it takes, and no target
+needs to know them.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln.ir import dims
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.types import BF16, F32, I32, SMALL_INTEGERS, Array, DType, Number, is_plain
+from tensorkiln.passes.rewriter import Rewriter
+
+
+def _holder(dtype: DType) -> DType:
+    return dtype if is_plain(dtype) else np.dtype(f"u{dtype.itemsize}")
+
+
+def _bits(numbers: object, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(numbers, I32 if dtype in SMALL_INTEGERS else F32).astype(dtype).view(_holder(dtype))
+
+
+def _decoded(g: Rewriter, bits: Value, dtype: DType) -> Value:
+    if dtype == BF16:
+        return bits.cast(I32).apply("shl", 16).bitcast(F32)
+    if dtype in SMALL_INTEGERS:
+        spare, sign = 32 - ml_dtypes.iinfo(dtype).bits, ml_dtypes.iinfo(dtype).min < 0
+        return (
+            bits.cast(I32).apply("shl", spare).apply("shr", spare)
+            if sign
+            else bits.cast(I32) & (2 ** (32 - spare) - 1)
+        )
+    return g.take(g.literal(np.arange(256, dtype=np.uint8).view(dtype).astype(F32), F32), 0, bits)
+
+
+def _encoded(x: Value, dtype: DType) -> Value:
+    """Rounds to the nearest, ties to even. Overflow and NaN become whatever ml_dtypes makes of them."""
+    if dtype in SMALL_INTEGERS:
+        return x.cast(I32) & (2 ** ml_dtypes.iinfo(dtype).bits - 1)
+    info, x = ml_dtypes.finfo(dtype), x.cast(F32)
+
+    def code(number: Number) -> int:
+        return int(_bits(number, dtype))
+
+    dropped, bias = 23 - info.nmant, code(1.0) >> info.nmant
+    magnitude = abs(x).bitcast(I32)
+    rounded = (magnitude + (2 ** (dropped - 1) - 1) + (magnitude.apply("shr", dropped) & 1)).apply(
+        "shr", dropped
+    )
+    result = rounded - ((127 - bias) << info.nmant)
+    if bias < 127:
+        subnormal = (abs(x) / float(info.smallest_subnormal)).apply("round").cast(I32)
+        result = (abs(x) < float(info.smallest_normal)).select(subnormal, result)
+    result = (result > code(float(info.max))).select(code(np.inf), result)
+    if info.min < 0:
+        # Some types have no negative zero.
+        negative = (x.bitcast(I32) < 0) & ((result > 0) | bool(code(-0.0)))
+        result = negative.select(result | (code(-1.0) - code(1.0)), result)
+    return x.is_nan().select(code(np.nan), result)
+
+
+class _Unwrapper(Rewriter):
+    def rebuild(self, old: Value, inputs: list[Value]) -> Value:
+        op, dtype, holder = old.op, old.dtype, _holder(old.dtype)
+        if old.fn == "cast":
+            source = old.inputs[0].dtype
+            x = inputs[0] if is_plain(source) else _decoded(self, inputs[0], source)
+            return (x if is_plain(dtype) else _encoded(x, dtype)).cast(holder)
+        if old.fn == "bitcast":
+            return inputs[0].bitcast(holder)
+        if holder != dtype:
+            match op:
+                case p.Weight(name, array):
+                    op = p.Weight(name, array.view(holder))
+                case p.Literal(elements):
+                    return self.literal(_bits(elements, dtype).reshape(dims.resolve_shape(old.shape)), holder)
+                case p.Fill(number):
+                    op = p.Fill(int(_bits(number, dtype)))
+                case p.Pad(before, number):
+                    op = p.Pad(before, int(_bits(number, dtype)))
+        return self.add(op, inputs, holder, old.shape)
+
+
+def as_plain_types(graph: Graph) -> Graph:
+    return graph if all(is_plain(value.dtype) for value in graph.values) else _Unwrapper([]).run(graph)
