@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from support import model, random_feeds
+from support import graph_of, model, random_feeds
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -117,6 +117,14 @@ CASES = {
             "(float[3,1,M,K] a, float[2,N,K] b) => (y) { t = Transpose<perm=[0,2,1]>(b) y = MatMul(a, t) }"
         ),
         [{"M": 5, "K": 7, "N": 19}, {"M": 17, "K": 800, "N": 1}],
+    ),
+    "matmul_and_norm_of_weights": Case(
+        model(
+            "(float[5,16] x) => (y) { m = MatMul(queries, w) n = LayerNormalization(m, gamma) y = Add(x, n) }",
+            queries=(5, 512),
+            w=(512, 16),
+            gamma=(16,),
+        )
     ),
     "matmul_over_nothing": Case(
         model("(float[2,K] a, float[K,3] b) => (y) { y = MatMul(a, b) }"), [{"K": 0}]
@@ -242,3 +250,103 @@ CASES = {
         [{"N": 4}],
     ),
 }
+
+
+def case(text, *sizes, opset=18, **weights):
+    return Case(model(text, opset, **weights), list(sizes) or [{}])
+
+
+CASES |= {
+    "running_totals": case(
+        """(float[N,20] x, int64[3,N] n) => (a, b, c) {
+            a = CumSum(x, zero) b = CumSum<exclusive=1,reverse=1>(x, one) c = CumSum(n, one)
+        }""",
+        *({"N": 300}, {"N": 1}),
+        zero=0, one=1,
+    ),
+    "scatter_with_repeats": case(
+        """(float[3,20] x, int64[N,20] i, float[N,20] u, int64[N,1] rows) => (a, b, c) {
+            a = ScatterElements<reduction="add">(x, i, u) b = ScatterND<reduction="max">(x, rows, u)
+            row = Slice(u, zero, one) c = ScatterND(x, last, row)
+        }""",
+        *({"N": 7}, {"N": 1}),
+        zero=[0], one=[1], last=[[-1]],
+    ),
+    "top_k_with_ties": case(
+        """(float[2,N] x, int64[N] n) => (a, b, c, d) {
+            rounded = Round(x) a, b = TopK(rounded, five) c, d = TopK<largest=0>(n, five)
+        }""",
+        *({"N": 400}, {"N": 5}),
+        five=[5],
+    ),
+    "sizes_from_data": case(
+        """(float[N,4] x) => (y, z, where) {
+            positive = Greater(x, zero) where = NonZero(positive) t = Transpose(where) picked = GatherND(x, t)
+            y = Exp(picked) first = Gather<axis=1>(positive, one) z = Compress<axis=0>(x, first)
+        }""",
+        *({"N": 9}, {"N": 1}, {"N": 0}),
+        zero=0.0, one=1,
+    ),
+    "resize": case(
+        """(float[1,16,H,5] x) => (a, b, c) {
+            f = Conv(x, w) a = Resize<mode="nearest",nearest_mode="floor">(f, "", double)
+            b = Resize<mode="linear">(f, "", odd) c = Resize<mode="cubic",antialias=1>(f, "", "", small)
+        }""",
+        *({"H": 7}, {"H": 10}),
+        w=(16, 16, 1, 1), small=[1, 16, 3, 2],
+        double=np.float32([1, 1, 2, 2]), odd=np.float32([1, 1, 0.7, 1.9]),
+    ),
+    "conv_transpose": case(
+        """(float[1,8,H,4] x) => (y) {
+            y = ConvTranspose<group=2,strides=[2,3],dilations=[2,1],pads=[1,0,2,1],output_padding=[1,2]>(x, w, b)
+        }""",
+        {"H": 5},
+        w=(8, 3, 3, 4), b=(6,),
+    ),
+    "narrow_types": case(
+        """(float[40] x) => (a, b, c) {
+            brain = Cast<to=16>(x) a = Cast<to=1>(brain) eight = Cast<to=17>(x) b = Cast<to=1>(eight)
+            q = QuantizeLinear<output_dtype=22>(x, step) c = DequantizeLinear(q, step)
+        }""",
+        opset=21,
+        step=0.2,
+    ),
+    "nested_branches": case(
+        """(float[N,8] x) => (y) {
+            h = MatMul(x, w) mean = ReduceMean<keepdims=0>(h) up = Greater(mean, zero)
+            r = If(up) <
+                then_branch = a () => (p) {
+                    n = Size(x) long = Greater(n, many)
+                    p = If(long) <then_branch = c () => (u) { u = Tanh(h) }, else_branch = d () => (v) { v = Neg(x) }>
+                },
+                else_branch = b () => (q) { q = Concat<axis=1>(h, x) }
+            >
+            y = Softmax(r)
+        }""",
+        *({"N": n} for n in (1, 2, 5, 6, 7, 1)),
+        w=(8, 8), zero=0.0, many=20,
+    ),
+    "loop_that_grows": case(
+        """(float[2,N] x, int64 trips) => (grown, float[T,2] sums) {
+            scale = Sigmoid(x)
+            grown, sums = Loop(trips, "", x) <
+                body = b (int64 i, bool go, float[2,M] before) => (bool again, float[2,K] after, float[2] sum) {
+                    again = Identity(go) f = Cast<to=1>(i) more = Mul(scale, f)
+                    after = Concat<axis=1>(before, more) sum = ReduceSum<keepdims=0>(after, one)
+                }
+            >
+        }""",
+        *({"N": n} for n in (3, 1, 2, 4)),
+        one=[1],
+    ),
+    "lstm": case(
+        """(float[T,3,5] x, int32[3] lengths, float[2,3,4] h) => (y, last, cell) {
+            y, last, cell = LSTM<hidden_size=4,direction="bidirectional",clip=1.5>(x, w, r, b, lengths, h, "", p)
+        }""",
+        *({"T": 4}, {"T": 2}),
+        w=(2, 16, 5), r=(2, 16, 4), b=(2, 32), p=(2, 12),
+    ),
+}
+
+#: Those that are one straight run of kernels, which is what the passes take.
+STRAIGHT = [name for name, each in CASES.items() if not graph_of(each.proto).steps]

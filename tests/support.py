@@ -14,7 +14,8 @@ from tensorkiln.runtime.engine import Engine
 
 def model(text, opset=18, **weights):
     """`text` is "(inputs) => (outputs) { nodes }". A weight is an array, or the shape of a seeded random one."""
-    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> test {text}')
+    others = "".join(f', "{domain}" : 1' for domain in ("com.microsoft", "acme") if f"{domain}." in text)
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{others}]> test {text}')
     rng = np.random.default_rng(0)
     for name, given in weights.items():
         if isinstance(given, tuple):

@@ -1,6 +1,7 @@
 """The vectorised functions, as compiled, against float64."""
 
 import numpy as np
+import onnx
 import pytest
 import scipy.special
 from support import model
@@ -14,22 +15,37 @@ SPECIAL = np.array([0, np.inf, -np.inf, np.nan], np.float32)
 
 
 def compiled(op_type):
-    engine = tk.build(model(f"(float[N] x) => (y) {{ y = {op_type}(x) }}", opset=20), "cpu")
+    engine = tk.build(
+        model(
+            f"(float[N] x) => (y) {{ y = {op_type}(x) }}", opset=onnx.defs.get_schema(op_type).since_version
+        ),
+        "cpu",
+    )
     return lambda x: engine.run({"x": x})["y"]
 
 
 @pytest.mark.parametrize(
-    ("op_type", "exact", "ulps"), [("Exp", np.exp, 1.5), ("Erf", scipy.special.erf, 2), ("Tanh", np.tanh, 2)]
+    ("op_type", "exact", "ulps"),
+    [
+        ("Exp", np.exp, 1.5),
+        ("Erf", scipy.special.erf, 2),
+        ("Tanh", np.tanh, 2),
+        ("Log", np.log, 1.5),
+        ("Log1p", np.log1p, 2.5),
+    ],
 )
 def test_error_in_ulps(op_type, exact, ulps):
+    if not onnx.defs.has(op_type):
+        pytest.skip(f"this release of ONNX has no {op_type}")
     function = compiled(op_type)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
+        special = exact(SPECIAL)
         want = exact(X.astype(np.float64))
         rounded = want.astype(np.float32)
     found, finite = function(X), np.isfinite(rounded)
     assert np.max(np.abs(found[finite] - want[finite]) / np.spacing(np.abs(rounded[finite]))) <= ulps
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
-    np.testing.assert_array_equal(function(SPECIAL), exact(SPECIAL))
+    np.testing.assert_array_equal(function(SPECIAL), special)
 
 
 def test_gelu():

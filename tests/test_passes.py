@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from cases import CASES, LAYER_NORM
+from cases import CASES, LAYER_NORM, STRAIGHT
 from support import assert_close, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
@@ -111,10 +111,10 @@ def test_patches_become_tokens_without_a_copy():
     ]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", STRAIGHT)
 def test_fp16_narrows_only_the_operands_of_products(name):
     for value in optimise(graph_of(CASES[name].proto), frozenset(["fp16"])).values:
-        if isinstance(value.op, p.MatMul | p.Conv | p.Attention) and value.dtype == F32:
+        if isinstance(value.op, p.MatMul | p.Conv | p.Attention) and value.dtype == F32 and not value.static:
             assert {x.dtype for x in value.inputs[:2]} == {F16}
         if value.dtype == F16:
             assert value.fn in (None, "cast") and not isinstance(value.op, p.Reduce)

@@ -1,7 +1,7 @@
 """Every case, through the passes and on each target, against ONNX Runtime."""
 
 import pytest
-from cases import CASES
+from cases import CASES, STRAIGHT
 from interpreter import Interpreted, InterpretedCuda
 from support import assert_close, compiled, graph_of, witness
 
@@ -40,7 +40,7 @@ def test_evaluator(name):
     check(lambda feeds: evaluate(graph, feeds), name)
 
 
-@every_case
+@pytest.mark.parametrize("name", STRAIGHT)
 def test_passes_keep_the_meaning(name):
     graph = optimise(graph_of(CASES[name].proto), channel_alignment=4)
     check(lambda feeds: evaluate(graph, feeds), name)

@@ -105,6 +105,8 @@ def _element(found: Array, oracle: Array, badness: Array) -> str:
 
 
 def _faults(found: Array, truth: Truth, error: float, limit: float, is_coarse: bool) -> Iterator[str]:
+    if not found.size:
+        return
     difference, reference = _difference(found, truth.oracle)
     excess = np.abs(difference) - ELEMENT_LIMITS * limit * (np.abs(reference) + (_rms(reference) or 1.0))
     if (excess > 0).any():
@@ -115,11 +117,15 @@ def _faults(found: Array, truth: Truth, error: float, limit: float, is_coarse: b
     # A part on a small scale is judged against that scale. But if the evaluator errs much there too, as in
     # a nearly dead channel, the part is ill-conditioned, and its limit rises to match.
     noise, scale = _difference(truth.own, truth.oracle)[0], _rms(reference) or 1.0
+    ceiling = ELEMENT_LIMITS * own_limit(truth)
     squares = [(x / scale) ** 2 for x in (difference, np.where(np.isfinite(noise), noise, 0), reference)]
     for label, least, (wrong, noisy, right, nonzero, count) in _parts([*squares, reference != 0], truth):
         small = (nonzero >= least) & (right > 0) & (right < count / 16)
         errors, noises = (np.sqrt(x / np.where(small, right, 1)) * small for x in (wrong, noisy))
-        limits = np.maximum(limit, noises * (2 * _COARSER if is_coarse else 10))
+        # A few elements can dominate a part's error, so the evaluator may have been lucky there. Up to a
+        # point, the part may then share in the noise of the whole.
+        shared = np.minimum(10 * np.sqrt(squares[1].mean() * count / np.where(small, right, 1)), ceiling)
+        limits = np.maximum(np.maximum(limit, shared), noises * (2 * _COARSER if is_coarse else 10))
         if (errors > limits).any():
             worst = int(np.argmax(errors - limits))
             yield f"{label.format(worst)} has error {errors[worst]:.2g} on its own, smaller scale"

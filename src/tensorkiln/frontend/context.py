@@ -122,10 +122,12 @@ class Context(Builder):
         moves = isinstance(value.op, p.View | p.Concat) or (
             value.fn == "cast" and value.inputs[0].dtype == I32
         )
-        if depth and moves and all(folding.is_small(x.shape) for x in value.inputs):
-            if not dims.symbols_in(p.positions(value.op)):
-                parts = [self._symbolic(x, depth - 1) for x in value.inputs]
-                return parts[0] if value.fn else compute(value.op, parts, value.dtype, shape, {})
+        is_fixed = all(folding.is_small(x.shape) for x in value.inputs) and not dims.symbols_in(
+            p.positions(value.op)
+        )
+        if depth and moves and is_fixed:
+            parts = [self._symbolic(x, depth - 1) for x in value.inputs]
+            return parts[0] if value.fn else compute(value.op, parts, value.dtype, shape, {})
         if value not in self._read:
             symbols = tuple(self.symbol(-MAX_SIZE, typical=int(n)) for n in self._typical(value).flat)
             self.steps.append(flow.Read(value, symbols))
@@ -192,7 +194,7 @@ class Context(Builder):
     def marked(self, axes: Ints, rank: int) -> list[Dim]:
         """For each axis, whether it is among `axes`."""
         flags = self.chosen(axes, rank)
-        return [dims.minimum(sum(row[axis] for row in flags), 1) for axis in range(rank)]
+        return [self.named(dims.minimum(sum(row[axis] for row in flags), 1)) for axis in range(rank)]
 
     def by_axis(self, axes: Ints, values: Sequence[Dim], defaults: Sequence[Dim]) -> list[Dim]:
         """`defaults`, with each of `values` at the matching one of `axes`."""
@@ -222,13 +224,17 @@ class Context(Builder):
         if indices.dtype.kind != "i":
             raise Error(f"indices must be signed integers, not {indices.dtype}")
         indices, limit = indices.cast(I64), self.literal(extent)
+        if indices.static and (known := self.known(indices)) is not None:
+            for index in map(int, (known.min(), known.max()) if known.size else ()):
+                self.require(
+                    extent - max(index + 1, -index),
+                    f"index {index} is out of range for the size of its axis",
+                    extent,
+                )
+            return indices
         outside = (indices < -limit) | (indices >= limit)
         bad = outside.select(indices.apply("max", NO_BAD_INDEX + 1), NO_BAD_INDEX)
         worst = self.reshape(self.reduce("max", bad, range(bad.rank)), ())
         check = IndexCheck(self.where, extent)
-        if worst.static and (index := self.known(worst)) is not None:
-            if index != NO_BAD_INDEX:
-                raise Error(f"index {index} is out of range for an axis of size {extent}")
-        else:
-            self.checks[check] = worst.apply("max", self.checks[check]) if check in self.checks else worst
+        self.checks[check] = worst.apply("max", self.checks[check]) if check in self.checks else worst
         return indices

@@ -12,7 +12,19 @@ from tensorkiln.frontend.registry import lowers, moves
 from tensorkiln.frontend.scopes import Operand
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.ir.types import BOOL, F32, F64, I32, SMALL_FLOATS, U8, DType, is_float, is_signed, limits
+from tensorkiln.ir.types import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    SMALL_FLOATS,
+    SMALL_INTEGERS,
+    U8,
+    DType,
+    is_float,
+    is_signed,
+    limits,
+)
 
 _SCALAR_FUNCTIONS = {
     "Abs": "abs",
@@ -133,6 +145,10 @@ def power(g: Context, x: Value, exponent: Value) -> Value:
 
 def converted(g: Context, x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Value:
     """A cast, with ONNX's rules for what the small floats cannot hold."""
+    if dtype in SMALL_INTEGERS and is_float(x.dtype):
+        # ONNX leaves a float that is out of range undefined. Its own tests expect zero.
+        x, (low, high) = x.cast(F32), limits(dtype)
+        x = ((x > low - 1) & (x < high + 1)).select(x, 0)
     if dtype not in SMALL_FLOATS or dtype == x.dtype:
         return x.cast(dtype)
     x, (low, high), info = x.cast(F32), limits(dtype), ml_dtypes.finfo(dtype)

@@ -90,7 +90,11 @@ def standard_body(
         body = schema.get_function_with_opset_version(_newest(schema.function_opset_versions, opset))
     if not body:
         raise Unsupported("ONNX does not define it for these types and attributes")
-    return onnx_ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)), attributes
+    function = onnx.FunctionProto.FromString(body)
+    # A body leaves out the optional outputs that were not asked for.
+    absent = set(function.output).difference(*(step.output for step in function.node))
+    function.node.extend(onnx.helper.make_node("Optional", [], [name]) for name in sorted(absent))
+    return onnx_ir.serde.deserialize_function(function), attributes
 
 
 def _newest(versions: Sequence[int], opset: int) -> int:

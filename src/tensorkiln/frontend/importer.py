@@ -59,7 +59,7 @@ def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
                 raise Unsupported(str(error)) from error
 
         g.origins = {Origin(-1, f"profile {len(shapes) - len(rest)}", "Profile")}
-        return scopes.choose(g, dims.equal(misses, 0), first, lambda: run_profiles(rest[1:]), is_last=True)
+        return scopes.choose(g, dims.equal(misses, 0), first, lambda: run_profiles(rest[1:]))
 
     results = run_profiles(shapes) if len(shapes) > 1 else run(list(inputs.values()))
     outputs = {t.name or "": _output(t.name or "", result) for t, result in zip(model.graph.outputs, results)}
@@ -145,7 +145,7 @@ def _within_profile(g: Context, x: Value, shape: Shape) -> Value:
 
 
 def _output(name: str, result: Operand) -> Value:
-    if isinstance(result, Held) and not result.form.is_sequence:
+    if isinstance(result, Held) and min(result.options) >= 0:
         return result.handle
     if not isinstance(result, Value):
         raise Error(

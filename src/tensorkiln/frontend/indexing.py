@@ -8,17 +8,17 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Shape
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import BOOL, I64
+from tensorkiln.ir.types import BOOL, I64, is_float
 
 
 @moves("Gather")
 def gather(g: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = g.axis(axis, x.rank)
     size = x.shape[axis]
+    indices = g.checked(indices, size)
     if indices.size != 1 or indices.number is None:
-        return g.take(x, axis, g.checked(indices, size))
+        return g.take(x, axis, indices)
     index = int(indices.number)
-    g.require(size - max(index + 1, -index), f"index {index} is out of range for the size of its axis", size)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return g.reshape(g.narrow(x, axis, index + size if index < 0 else index, 1), shape)
 
@@ -61,7 +61,8 @@ def _scatter(g: Context, x: Value, sources: list[int | Value], updates: Value, r
     y = g.scatter(x, sources, updates, kind)
     if reduction != "mean":
         return y
-    return y / g.scatter(g.fill(1, x.dtype, x.shape), sources, g.fill(1, x.dtype, updates.shape), "sum")
+    count = g.scatter(g.fill(1, x.dtype, x.shape), sources, g.fill(1, x.dtype, updates.shape), "sum")
+    return y / count if is_float(x.dtype) else y / count - (y.apply("rem", count) < 0).cast(x.dtype)
 
 
 @lowers("Scatter")

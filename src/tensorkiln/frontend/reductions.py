@@ -150,7 +150,12 @@ def softmax(g: Context, x: Value, *, axis: int = -1) -> Value:
 def log_softmax(g: Context, x: Value, *, axis: int = -1) -> Value:
     axes = [g.axis(axis, x.rank)]
     shifted = x - g.reduce("max", x, axes)
-    return shifted - g.reduce("sum", shifted.apply("exp"), axes).apply("log")
+    # The peak's own 1 is kept out of the sum, where it would round away the log of a near certainty.
+    is_peak = shifted.apply("eq", 0)
+    others = g.reduce("sum", is_peak.select(0, shifted.apply("exp")), axes) + (
+        g.reduce("sum", is_peak.cast(x.dtype), axes) - 1
+    )
+    return shifted - others.apply("log1p")
 
 
 def _over_trailing_axes(modern: Callable[..., Value]) -> Callable[..., Value]:

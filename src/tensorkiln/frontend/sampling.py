@@ -94,6 +94,20 @@ def grid_sample(
     return g.move_axis(y, -1, 1).cast(x.dtype)
 
 
+@lowers("AffineGrid")
+def affine_grid(g: Context, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    batch, _, *sizes = g.extents(size)
+    rank = len(sizes)
+    theta = g.conform(theta, (batch, rank, rank + 1), "theta must match the size")
+    *factors, y = (g.reshape(g.narrow(theta, 2, n, 1), (batch, *[1] * rank, rank)) for n in range(rank + 1))
+    for axis, (count, factor) in enumerate(zip(sizes, reversed(factors)), 1):
+        position, n = g.along(g.iota(count).cast(theta.dtype), axis, rank + 2), g.size(count, theta.dtype)
+        y = y + factor * (
+            (n > 1).select(position * 2 / (n - 1), 0) - 1 if align_corners else (position * 2 + 1) / n - 1
+        )
+    return y
+
+
 def _column(g: Context, rois: Value, number: int) -> Value:
     """One number for each region, shaped for [region, row, sample, column, sample, channel]."""
     return g.along(g.narrow(rois, 1, number, 1), 0, 6)

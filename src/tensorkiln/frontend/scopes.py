@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +11,14 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.errors import Error
 from tensorkiln.frontend.context import Context, Unsupported
-from tensorkiln.ir import dims, flow
+from tensorkiln.ir import dims, flow, host
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Scope, Value
 from tensorkiln.ir.primitives import Received
 from tensorkiln.ir.signature import TensorSpec
 from tensorkiln.ir.types import I64, DType
+
+_MOST_OPTIONS = 3
 
 #: None stands for a size that is known only when the tensor is.
 Pattern = tuple[Dim | None, ...]
@@ -23,24 +26,35 @@ Pattern = tuple[Dim | None, ...]
 
 @dataclass(frozen=True)
 class Form:
-    """What is known of a tensor, or of the tensors in a sequence.
-
-    `shape` is None for a tensor whose rank depends on a branch, and for a sequence that is still empty.
-    """
+    """What is known of a tensor, or of the tensors in a sequence. An empty sequence has no `shape`."""
 
     dtype: DType
     shape: Pattern | None
     is_sequence: bool = False
 
-    def joined(self, other: Form) -> Form | None:
-        """What is known of either; None if not even the rank is."""
-        if (self.dtype, self.is_sequence) != (other.dtype, other.is_sequence):
-            return None
+    @property
+    def kind(self) -> int:
+        """As the host's `kind` function tells it."""
+        return host.SEQUENCE if self.is_sequence else len(self.shape or ())
+
+    def joined(self, other: Form) -> Form:
+        """What is known of either of two forms of one kind."""
+        if self.dtype != other.dtype:
+            raise Error(f"one value would have both the types {self.dtype} and {other.dtype}")
         if self.shape is None or other.shape is None:
-            return (other if self.shape is None else self) if self.is_sequence else None
+            return other if self.shape is None else self
         if len(self.shape) != len(other.shape):
-            return None
+            raise Unsupported("the tensors of a sequence that is built at run time must have one rank")
         return replace(self, shape=tuple(a if a == b else None for a, b in zip(self.shape, other.shape)))
+
+
+#: What a value may be, by kind: there are several after branches that differ in rank, or that may give an
+#: empty optional, which has no form.
+Options = dict[int, Form | None]
+
+
+def _either(a: Options, b: Options) -> Options:
+    return a | b | {kind: x.joined(y) for kind, x in a.items() if x and (y := b.get(kind))}
 
 
 @dataclass(frozen=True)
@@ -53,10 +67,15 @@ class Listed:
 
 @dataclass(frozen=True)
 class Held:
-    """A sequence that the host holds, or a tensor of unknown rank, which can only be an output."""
+    """What only the host can look into: a sequence, or a value with several options."""
 
     handle: Value
-    form: Form
+    options: Options
+
+    @property
+    def form(self) -> Form:
+        (form,) = filter(None, self.options.values())
+        return form
 
 
 #: What a name in the model stands for. None is an absent input, or an optional with nothing in it.
@@ -64,38 +83,36 @@ Operand = Value | Listed | Held | None
 Branch = Callable[[], Sequence[Operand]]
 
 
-class Diverging(Exception):
-    """The branches of an If give results that later nodes cannot treat alike."""
-
-    def __init__(self, condition: Dim, then: Branch, otherwise: Branch) -> None:
-        self.condition, self.branches = condition, (then, otherwise)
-
-
-def held(g: Context, operand: Value | Listed | Held) -> Held:
+def held(g: Context, operand: Operand) -> Held:
     """The operand as one thing that a step of the flow can pass along."""
-    if not isinstance(operand, Listed):
-        return operand if isinstance(operand, Held) else Held(operand, Form(operand.dtype, operand.shape))
-    form: Form | None = Form(operand.dtype, None, True)
-    for item in operand.items:
-        form = form and form.joined(Form(item.dtype, item.shape, True))
-    if form is None:
-        raise Unsupported("the tensors of a sequence that is built at run time must have one rank")
-    (sequence,) = call(g, "list", operand.items, [form])
-    assert isinstance(sequence, Held)
-    return sequence
+    if isinstance(operand, Held):
+        return operand
+    if isinstance(operand, Value):
+        return Held(operand, {operand.rank: Form(operand.dtype, operand.shape)})
+    if operand is None:
+        empty: Options = {host.NOTHING: None}
+        return Held(_call(g, "nothing", [], [empty], {})[0][0], empty)
+    forms = (Form(item.dtype, item.shape, True) for item in operand.items)
+    return held(
+        g,
+        call(
+            g, "list", operand.items, [functools.reduce(Form.joined, forms, Form(operand.dtype, None, True))]
+        )[0],
+    )
 
 
 def _receive(
-    g: Context, forms: Sequence[Form]
+    g: Context, results: Sequence[Options]
 ) -> tuple[tuple[Value, ...], list[flow.Step[Value]], list[Operand]]:
     """Values for the results of a step, the steps that learn their sizes, and the results as operands."""
     values: list[Value] = []
     measures: list[flow.Step[Value]] = []
     operands: list[Operand] = []
-    for form in forms:
-        if form.is_sequence or form.shape is None:
-            values.append(g.add(Received(next(g.serials), ranked=False), [], form.dtype, ()))
-            operands.append(Held(values[-1], form))
+    for options in results:
+        form = next(filter(None, options.values()), None)
+        if form is None or form.shape is None or form.is_sequence or len(options) > 1:
+            values.append(g.add(Received(next(g.serials), ranked=False), [], form.dtype if form else I64, ()))
+            operands.append(form and Held(values[-1], options))
             continue
         fresh = {axis: g.symbol() for axis, size in enumerate(form.shape) if size is None}
         shape = tuple(fresh[axis].dim if size is None else size for axis, size in enumerate(form.shape))
@@ -105,16 +122,29 @@ def _receive(
     return tuple(values), measures, operands
 
 
+def _call(
+    g: Context, function: str, inputs: Sequence[Value | None], results: Sequence[Options], attributes: object
+) -> tuple[tuple[Value, ...], list[Operand]]:
+    values, measures, operands = _receive(g, results)
+    types = tuple(x.dtype if x else None for x in inputs)
+    step = flow.Host(
+        function,
+        json.dumps(attributes),
+        tuple(inputs),
+        types,
+        values,
+        tuple(y.dtype for y in values),
+        g.where,
+    )
+    g.steps += [step, *measures]
+    return values, operands
+
+
 def call(
     g: Context, function: str, inputs: Sequence[Value | None], forms: Sequence[Form], **attributes: object
 ) -> list[Operand]:
     """A function of `ir.host`, with results of these forms."""
-    results, measures, operands = _receive(g, forms)
-    types = tuple(x.dtype if x else None for x in inputs)
-    result_types = tuple(form.dtype for form in forms)
-    step = flow.Host(function, json.dumps(attributes), tuple(inputs), types, results, result_types, g.where)
-    g.steps += [step, *measures]
-    return operands
+    return _call(g, function, inputs, [{form.kind: form} for form in forms], attributes)[1]
 
 
 def call_for_tensors(
@@ -139,14 +169,14 @@ def _nested(g: Context) -> Iterator[None]:
         vars(g).update(saved)
 
 
-def _body(g: Context, build: Branch) -> tuple[Scope, list[Form | None]]:
-    """A scope, and its results as they look from outside. An empty optional has no form and no output."""
+def _body(g: Context, build: Branch) -> tuple[Scope, list[Options]]:
+    """A scope, and its results as they look from outside."""
     with _nested(g):
         first, origins = next(g.serials), g.origins
         results = list(build())
         g.origins = origins
-        outputs = [None if result is None else held(g, result) for result in results]
-        scope = Scope(tuple(g.steps), tuple(x.handle for x in outputs if x), g.checks, first)
+        outputs = [held(g, result) for result in results]
+        scope = Scope(tuple(g.steps), tuple(x.handle for x in outputs), g.checks, first)
 
     def from_outside(form: Form) -> Form:
         sizes = (
@@ -155,13 +185,11 @@ def _body(g: Context, build: Branch) -> tuple[Scope, list[Form | None]]:
         )
         return form if form.shape is None else replace(form, shape=tuple(sizes))
 
-    return scope, [x and from_outside(x.form) for x in outputs]
+    return scope, [{kind: form and from_outside(form) for kind, form in x.options.items()} for x in outputs]
 
 
-def choose(
-    g: Context, condition: Dim, then: Branch, otherwise: Branch, *, is_last: bool = False
-) -> list[Operand]:
-    """Raises `Diverging` if the results differ in rank, unless they are the last thing in their graph."""
+def choose(g: Context, condition: Dim, then: Branch, otherwise: Branch) -> list[Operand]:
+    """`condition` is 1 or 0."""
     if isinstance(condition, int):
         return list((then if condition else otherwise)())
     built = []
@@ -174,20 +202,29 @@ def choose(
             # Exporters write branches that only make sense for some shapes. Taking one is an error at run time.
             g.require(-avoided, f"the branch that these inputs choose cannot run: {error}")
             return list(other())
-    (then_scope, then_forms), (else_scope, else_forms) = built
-    forms: list[Form] = []
-    for a, b in zip(then_forms, else_forms, strict=True):
-        if a and b and (joined := a.joined(b)):
-            forms.append(joined)
-        elif (a or b) and not is_last:
-            raise Diverging(condition, then, otherwise)
-        elif a and b and a.dtype == b.dtype and not a.is_sequence and not b.is_sequence:
-            forms.append(Form(a.dtype, None))
-        elif a or b:
-            raise Unsupported("the branches give outputs of different types")
-    results, measures, operands = _receive(g, forms)
+    (then_scope, then_results), (else_scope, else_results) = built
+    results, measures, operands = _receive(
+        g, [_either(*pair) for pair in zip(then_results, else_results, strict=True)]
+    )
     g.steps += [flow.If(condition, then_scope, else_scope, results, g.where), *measures]
-    return [operands.pop(0) if form else None for form in then_forms]
+    return operands
+
+
+def for_each_option(g: Context, value: Held, rest: Callable[[Operand], Sequence[Operand]]) -> list[Operand]:
+    """Builds `rest` once for each thing that `value` may be, in branches, since a kernel needs its ranks."""
+    (kind,) = g.sizes(call_for_tensors(g, "kind", [value.handle], [Form(I64, ())])[0])
+
+    def among(kinds: Sequence[int]) -> list[Operand]:
+        form = value.options[kinds[0]]
+        condition = dims.equal(kind, kinds[0]) if kinds[1:] else 1
+        return choose(
+            g,
+            condition,
+            lambda: rest(form and call(g, "pass", [value.handle], [form])[0]),
+            lambda: among(kinds[1:]),
+        )
+
+    return among(list(value.options))
 
 
 def repeat(
@@ -198,35 +235,35 @@ def repeat(
     conditional: bool = False,
 ) -> list[Operand]:
     """See `flow.Loop`. The body is built again until every carried size that changes is a symbol."""
-    starts = [held(g, operand) for operand in initial if operand is not None]
-    if len(starts) < len(initial):
-        raise Unsupported("a loop cannot carry an optional that starts empty")
-    forms, parameters = [start.form for start in starts], []
+    starts = [held(g, operand) for operand in initial]
+    carried = [start.options for start in starts]
+    parameters: list[Value] = []
 
     def build() -> Sequence[Operand]:
         counter = g.add(Received(next(g.serials)), [], I64, ())
-        carried, measures, operands = _receive(g, forms)
+        values, measures, operands = _receive(g, carried)
         g.steps += [step for step in measures if isinstance(step, flow.Measure) and step.fresh]
-        parameters[:] = [counter, *carried]
+        parameters[:] = [counter, *values]
         return body(counter, operands)
 
     while True:
         scope, results = _body(g, build)
-        joined = [after for form, result in zip(forms, results) if result and (after := form.joined(result))]
-        if len(joined) < len(forms):
-            raise Unsupported("a value that a loop carries must keep its type and rank")
-        if joined == forms:
+        if (joined := list(map(_either, carried, results))) == carried:
             break
-        forms = joined
+        if max(map(len, joined)) > _MOST_OPTIONS:
+            raise Unsupported("the rank of a value that the loop carries keeps changing")
+        carried = joined
     rows = [
-        form for form in results[len(forms) :] if form and form.shape is not None and not form.is_sequence
+        form
+        for options in results[len(carried) :]
+        for form in options.values()
+        if form and not form.is_sequence
     ]
-    if len(forms) + len(rows) < len(results):
+    if len(carried) + len(rows) != len(results):
         raise Unsupported("the scan outputs of a loop must be tensors of known rank")
     count = None if conditional or trips is None else dims.maximum(trips, 0)
-    outputs, measures, operands = _receive(
-        g, [*forms, *(Form(row.dtype, (count, *(row.shape or ()))) for row in rows)]
-    )
+    stacks = (Form(row.dtype, (count, *(row.shape or ()))) for row in rows)
+    outputs, measures, operands = _receive(g, [*carried, *({form.kind: form} for form in stacks)])
     empty = tuple(
         TensorSpec("", row.dtype, tuple(0 if d is None else d for d in row.shape or ())) for row in rows
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensorkiln.errors import Error
 from tensorkiln.frontend import scopes
-from tensorkiln.frontend.context import Context, Unsupported, element_type
+from tensorkiln.frontend.context import Context, element_type
 from tensorkiln.frontend.registry import moves
 from tensorkiln.frontend.scopes import Form, Held, Listed, Operand, Pattern
 from tensorkiln.frontend.shapes import split, squeeze, unsqueeze
@@ -50,8 +50,7 @@ def insert(g: Context, sequence: Items, x: Value, position: Value | None = None)
     if isinstance(sequence, Listed) and (at := _position(g, sequence, position, inserting=True)) is not None:
         return Listed(x.dtype, (*sequence.items[:at], x, *sequence.items[at:]))
     items = scopes.held(g, sequence)
-    if (form := items.form.joined(Form(x.dtype, x.shape, True))) is None:
-        raise Unsupported("the tensors of a sequence that is built at run time must have one type and rank")
+    form = items.form.joined(Form(x.dtype, x.shape, True))
     return scopes.call(g, "insert", [items.handle, x, position], [form])[0]
 
 

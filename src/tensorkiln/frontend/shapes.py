@@ -106,7 +106,8 @@ def unsqueeze(g: Context, x: Value, axes: Ints) -> Value:
     g.require_equal(sum(added), count, "an axis must not be named twice")
     shape = []
     for axis, flag in enumerate(added):
-        kept = sum(dims.equal(axis - sum(added[:axis]), old) * size for old, size in enumerate(x.shape))
+        source = g.named(axis - sum(added[:axis]), -1)
+        kept = sum(g.named(dims.equal(source, old)) * size for old, size in enumerate(x.shape))
         shape.append(flag + (1 - flag) * kept)
     return g.reshape(x, list(map(g.named, shape)) if dims.symbols_in(added) else shape)
 

@@ -13,7 +13,7 @@ import onnx_ir
 from tensorkiln.errors import Error
 from tensorkiln.frontend import functions, registry, scopes
 from tensorkiln.frontend.context import Context, Unsupported
-from tensorkiln.frontend.scopes import Diverging, Held, Operand
+from tensorkiln.frontend.scopes import Held, Operand
 from tensorkiln.frontend.source import read_tensor
 from tensorkiln.ir.graph import Origin, Value
 from tensorkiln.ir.types import BF16, F16, F32, Array, is_float, is_plain
@@ -68,14 +68,13 @@ class Walker:
         for position, node in enumerate(nodes):
             origin = frame.caller or self._origins[node]
             g.origins, g.output_names = {origin}, [output.name or "" for output in node.outputs]
+            for tensor in filter(None, node.inputs):
+                if isinstance(value := frame.values.get(tensor), Held) and len(value.options) > 1:
+                    return scopes.for_each_option(
+                        g, value, partial(self._continue, tensor, nodes[position:], outputs, frame)
+                    )
             try:
                 results = self._lower(node, frame)
-            except Diverging as split:
-                # Each branch gets its own copy of the rest of the graph.
-                rest = partial(self._continue, node, nodes[position + 1 :], outputs, frame)
-                return scopes.choose(
-                    g, split.condition, *(partial(rest, b) for b in split.branches), is_last=True
-                )
             except Located:
                 raise
             except Error as error:
@@ -99,13 +98,13 @@ class Walker:
 
     def _continue(
         self,
-        node: onnx_ir.Node,
-        rest: Sequence[onnx_ir.Node],
+        tensor: onnx_ir.Value,
+        nodes: Sequence[onnx_ir.Node],
         outputs: Sequence[onnx_ir.Value],
         frame: Frame,
-        branch: scopes.Branch,
+        now: Operand,
     ) -> list[Operand]:
-        return self._run(rest, outputs, frame.with_values(node.outputs, branch()))
+        return self._run(nodes, outputs, frame.with_values([tensor], [now]))
 
     def _operand(self, tensor: onnx_ir.Value | None, frame: Frame) -> Operand:
         if tensor is None or not tensor.name:
@@ -129,8 +128,6 @@ class Walker:
         if self._readings_left < 0:
             raise Unsupported("the model's functions and branches expand to too many nodes")
         operands = [self._operand(tensor, frame) for tensor in node.inputs]
-        if any(isinstance(x, Held) and not x.form.is_sequence for x in operands):
-            raise Unsupported("the rank of its input depends on a branch inside a function")
         referred = {
             n: frame.attributes.get(a.ref_attr_name or "") if a.is_ref() else a
             for n, a in node.attributes.items()
@@ -164,11 +161,7 @@ class Walker:
         inner = Frame(ChainMap(), opsets, attributes, caller, frame.depth + 1).with_values(
             function.inputs, operands
         )
-        # Standard bodies define only the optional outputs that are asked for.
-        wanted = [
-            t if mine.name else onnx_ir.Value(name="") for t, mine in zip(function.outputs, node.outputs)
-        ]
-        return self._run(list(function), wanted, inner)
+        return self._run(list(function), function.outputs, inner)
 
     def _plain(self, attribute: onnx_ir.Attr, frame: Frame) -> Any:
         """A subgraph becomes a function from its operands to its results."""

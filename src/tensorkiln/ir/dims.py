@@ -14,6 +14,8 @@ from typing import Any
 #: The largest size of one dimension.
 MAX_SIZE = 2**31 - 1
 
+_PROOF_STEPS = 16
+
 
 class Atom:
     """A factor of a polynomial. `text` identifies it; `free` holds the symbols and axes it depends on."""
@@ -213,23 +215,33 @@ def ceildiv(a: Dim, b: Dim) -> Dim:
     return floordiv(a + b - 1, b)
 
 
-def at_most(a: Dim, b: Dim, depth: int = 6) -> bool:
-    """Whether a <= b is certain. False means only that it could not be shown."""
-    slack = b - a
-    low, high = bounds(slack)
-    if low >= 0 or high < 0 or depth == 0:
-        return low >= 0
-    # Replace one atom by its worst case, which may cancel against a symbol elsewhere in the sum.
-    for monomial, coefficient in terms(slack).items():
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b is certain. False means only that a short search could not show it."""
+    pending = [iter([b - a])]
+    for _ in range(_PROOF_STEPS):
+        while pending and (slack := next(pending[-1], None)) is None:
+            pending.pop()
+        if not pending:
+            break
+        assert slack is not None
+        low, high = bounds(slack)
+        if low >= 0:
+            return True
+        if high >= 0:
+            pending.append(_lower_bounds(slack))
+    return False
+
+
+def _lower_bounds(dim: Dim) -> Iterator[Dim]:
+    """`dim` with one atom replaced by its worst case, which may cancel against a symbol elsewhere in the sum."""
+    for monomial, coefficient in terms(dim).items():
         for position, atom in enumerate(monomial):
             others = monomial[:position] + monomial[position + 1 :]
             worst = _limits(atom, upper=coefficient < 0)
             if worst and all(other.low >= 0 for other in others):
                 factor = from_terms([(others, coefficient)])
-                if any(at_most(0, slack + factor * (w - Poly({(atom,): 1})), depth - 1) for w in worst):
-                    return True
+                yield from (dim + factor * (limit - Poly({(atom,): 1})) for limit in worst)
                 break
-    return False
 
 
 def _limits(atom: Atom, upper: bool) -> list[Dim]:

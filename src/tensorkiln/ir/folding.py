@@ -86,4 +86,6 @@ def _fold_map(fn: str, xs: Sequence[Array], dtype: DType) -> Array | None:
         return None  # Narrow and unsigned integers wrap around, which polynomials do not.
     operands = ([e if isinstance(e, dims.Poly) else int(e) for e in x.flat] for x in xs)
     results = [table[fn](*row) for row in zip(*operands)]
-    return None if any(r is None for r in results) else np.array(results, object).reshape(xs[0].shape)
+    # A formula with huge coefficients would overflow on the way to its value.
+    exact = all(r is not None and all(abs(c) < 2**40 for m, c in dims.terms(r).items() if m) for r in results)
+    return None if not exact else np.array(results, object).reshape(xs[0].shape)

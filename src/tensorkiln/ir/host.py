@@ -121,8 +121,13 @@ def _split(x: Array, lengths: Array, *, axis: int, keepdims: int) -> list[Any]:
     return [[np.asarray(part if keepdims else part.squeeze(axis), order="C") for part in parts]]
 
 
+#: The kind of a tensor is its rank. These are the other kinds of value.
+NOTHING, SEQUENCE = -1, -2
+
 BOOKKEEPING: dict[str, Callable[..., Sequence[Any]]] = {
     "pass": lambda x: [x],
+    "nothing": lambda: [None],
+    "kind": lambda x: [NOTHING if x is None else SEQUENCE if isinstance(x, list) else x.ndim],
     "seed": lambda: [secrets.randbits(63)],
     "list": lambda *items: [list(items)],
     "insert": _insert,

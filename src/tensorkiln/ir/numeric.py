@@ -92,7 +92,9 @@ class NumpySpeller(Speller[Array]):
     table = {  # noqa: RUF012
         **{name: _spelled(fn) for name, fn in FUNCTIONS.items()},
         "cast": lambda speller, node, x: _cast(x, speller.retype(node.dtype)),
-        "bitcast": lambda speller, node, x: x.view(node.dtype),
+        "bitcast": lambda speller, node, x: (
+            x.astype(node.args[0].dtype).view(node.dtype).astype(speller.retype(node.dtype))
+        ),
     }
 
     def __init__(
@@ -132,7 +134,7 @@ class NumpySpeller(Speller[Array]):
     def load(self, node: Expr) -> Array:
         valid, dtype = self._holds(node.indices[1:]), self.retype(node.dtype)
         memory = self.memory[node.data.slot]
-        if not valid.any():
+        if not valid.any() or not memory.size:
             return np.zeros(valid.shape, dtype)
         values = memory[np.where(valid, self.position(node.indices[0]), 0)]
         return np.where(valid, values.astype(dtype), dtype.type(0))

@@ -8,6 +8,7 @@ from tensorkiln.passes.rewriter import rewrite
 
 def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alignment: int = 1) -> Graph:
     """An equal graph that is ready to be scheduled: it has only plain types, and no `Softmax`, `Norm` or `TopK`."""
+    assert not graph.steps, "the passes take one straight run at a time"
     graph = rewrite(storage.as_plain_types(graph), *simplify.RULES, sorting.expand_top_k)
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
     graph = rewrite(graph, *simplify.RULES, *layout.RULES)

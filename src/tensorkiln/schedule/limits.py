@@ -8,6 +8,7 @@ from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.graph import ancestry
 from tensorkiln.ir.primitives import Weight
 from tensorkiln.ir.signature import Requirement
+from tensorkiln.ir.stage import Loops
 from tensorkiln.schedule.kernels import Kernel
 
 #: A constant may take this many bytes, or this many times the weights that it is derived from.
@@ -30,9 +31,19 @@ def check_limits(kernels: Sequence[Kernel], largest_buffer: int) -> tuple[Requir
                     raise Error(
                         f"{limits.where}: a constant would take {nbytes / 1e9:,.1f} GB, and the limit is 1 GiB"
                     )
-            message = f"a tensor on this target may have at most {largest_buffer:,} elements"
+        # A broadcast or a fill takes no memory, but a kernel still has to count through it.
+        stage = kernel.stage
+        loops = (stage.outer, stage.inner) if isinstance(stage, Loops) else ()
+        for size in (
+            *(value.size for value in kernel.values),
+            *(dims.product(a.extent for a in axes) for axes in loops),
+        ):
             try:
-                limits.require(largest_buffer - value.size, message, value.size)
+                limits.require(
+                    largest_buffer - size,
+                    f"a tensor on this target may have at most {largest_buffer:,} elements",
+                    size,
+                )
             except Error as error:
                 raise Error(f"{limits.where}: {error}") from error
     return tuple(limits.requirements.values())

@@ -98,7 +98,7 @@ def source_digest() -> str:
     return digest(*(path.read_bytes() for path in files))
 
 
-def temporary(stage: Stage, dtype: DType, size: Dim, static: bool = False) -> Buffer:
+def temporary(stage: Stage, dtype: DType, size: Dim, static: bool) -> Buffer:
     """A buffer that `stage` does not use yet. Temporaries have negative slots."""
     return Buffer(min(0, *(buffer.slot for buffer in stage.buffers)) - 1, dtype, size, static)
 
@@ -134,7 +134,7 @@ def defer_epilogue(stage: Contraction, parts: int = 1) -> tuple[Contraction, Loo
     Its store depends on `part_axis(parts)`. The parts are added in a fixed order.
     """
     extents = [parts, *(axis.extent for axis in stage.axes)]
-    sums = temporary(stage, stage.dtype, dims.product(extents))
+    sums = temporary(stage, stage.dtype, dims.product(extents), stage.writes[0].static)
     index = [axis.dim for axis in stage.axes]
     first, *others = (expr.load(sums, dims.flatten([part, *index], extents)) for part in range(parts))
     store = Store(sums, dims.flatten([part_axis(parts).dim, *index], extents), result(stage.dtype))

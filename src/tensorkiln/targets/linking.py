@@ -89,6 +89,7 @@ class Linker:
             use = _Use(launch, [tensors[buffer.slot] for buffer in launch.stage.buffers], kernel.origins)
             self._nbytes |= {t: b.size * b.dtype.itemsize for t, b in zip(use.tensors, launch.stage.buffers)}
             if launch.static:
+                assert all(buffer.static for buffer in launch.stage.reads)
                 self._recipes.setdefault((launch.digest, *use.tensors), use)
             else:
                 yield use

@@ -63,6 +63,8 @@ class Trial:
         }
 
     def is_right(self, results: Sequence[Array]) -> bool:
+        if any(points.size == 0 for points in self.points.values()):
+            return True
         own = NumpySpeller(points=self.points, memory=self.memory, sizes=self.sizes)
         wide = NumpySpeller(None, lambda t: F64 if is_float(t) else t, self.points, self.memory, self.sizes)
         rounds = any(buffer.dtype == F16 for buffer in self.stage.buffers)
