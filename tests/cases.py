@@ -262,7 +262,8 @@ CASES |= {
             a = CumSum(x, zero) b = CumSum<exclusive=1,reverse=1>(x, one) c = CumSum(n, one)
         }""",
         *({"N": 300}, {"N": 1}),
-        zero=0, one=1,
+        zero=0,
+        one=1,
     ),
     "scatter_with_repeats": case(
         """(float[3,20] x, int64[N,20] i, float[N,20] u, int64[N,1] rows) => (a, b, c) {
@@ -270,7 +271,9 @@ CASES |= {
             row = Slice(u, zero, one) c = ScatterND(x, last, row)
         }""",
         *({"N": 7}, {"N": 1}),
-        zero=[0], one=[1], last=[[-1]],
+        zero=[0],
+        one=[1],
+        last=[[-1]],
     ),
     "top_k_with_ties": case(
         """(float[2,N] x, int64[N] n) => (a, b, c, d) {
@@ -285,7 +288,8 @@ CASES |= {
             y = Exp(picked) first = Gather<axis=1>(positive, one) z = Compress<axis=0>(x, first)
         }""",
         *({"N": 9}, {"N": 1}, {"N": 0}),
-        zero=0.0, one=1,
+        zero=0.0,
+        one=1,
     ),
     "resize": case(
         """(float[1,16,H,5] x) => (a, b, c) {
@@ -293,15 +297,18 @@ CASES |= {
             b = Resize<mode="linear">(f, "", odd) c = Resize<mode="cubic",antialias=1>(f, "", "", small)
         }""",
         *({"H": 7}, {"H": 10}),
-        w=(16, 16, 1, 1), small=[1, 16, 3, 2],
-        double=np.float32([1, 1, 2, 2]), odd=np.float32([1, 1, 0.7, 1.9]),
+        w=(16, 16, 1, 1),
+        small=[1, 16, 3, 2],
+        double=np.float32([1, 1, 2, 2]),
+        odd=np.float32([1, 1, 0.7, 1.9]),
     ),
     "conv_transpose": case(
         """(float[1,8,H,4] x) => (y) {
             y = ConvTranspose<group=2,strides=[2,3],dilations=[2,1],pads=[1,0,2,1],output_padding=[1,2]>(x, w, b)
         }""",
         {"H": 5},
-        w=(8, 3, 3, 4), b=(6,),
+        w=(8, 3, 3, 4),
+        b=(6,),
     ),
     "narrow_types": case(
         """(float[40] x) => (a, b, c) {
@@ -324,7 +331,9 @@ CASES |= {
             y = Softmax(r)
         }""",
         *({"N": n} for n in (1, 2, 5, 6, 7, 1)),
-        w=(8, 8), zero=0.0, many=20,
+        w=(8, 8),
+        zero=0.0,
+        many=20,
     ),
     "loop_that_grows": case(
         """(float[2,N] x, int64 trips) => (grown, float[T,2] sums) {
@@ -344,7 +353,10 @@ CASES |= {
             y, last, cell = LSTM<hidden_size=4,direction="bidirectional",clip=1.5>(x, w, r, b, lengths, h, "", p)
         }""",
         *({"T": 4}, {"T": 2}),
-        w=(2, 16, 5), r=(2, 16, 4), b=(2, 32), p=(2, 12),
+        w=(2, 16, 5),
+        r=(2, 16, 4),
+        b=(2, 32),
+        p=(2, 12),
     ),
 }
 

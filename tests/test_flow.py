@@ -28,7 +28,8 @@ def steps_of(engine, kind):
 
 
 def branches(condition, then, otherwise, result="r"):
-    return f"{result} = If({condition}) <then_branch = a () => (p) {{ {then} }}, else_branch = b () => (q) {{ {otherwise} }}>"
+    graphs = f"then_branch = a () => (p) {{ {then} }}, else_branch = b () => (q) {{ {otherwise} }}"
+    return f"{result} = If({condition}) <{graphs}>"
 
 
 @pytest.mark.parametrize("target", TARGETS)

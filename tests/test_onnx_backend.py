@@ -15,6 +15,8 @@ from tensorkiln import onnx_backend
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 #: The tests that fail are listed, with their reasons, on the page that users read.
 FAILING = re.findall(r"^\| `(test_[^`]*)`", PAGE.read_text(), re.MULTILINE)
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+    FAILING.append("test_maxunpool_export_with_output_shape")  # Its expected output was corrected in 1.24.
 PASSING = [
     name
     for name in node_tests.cases()

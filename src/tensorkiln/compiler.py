@@ -2,6 +2,7 @@
 
 from tensorkiln.config import BuildConfig
 from tensorkiln.errors import Error
+from tensorkiln.ir.builder import collector_paused
 from tensorkiln.ir.evaluate import evaluate_values
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.partition import Partition
@@ -24,8 +25,9 @@ def compile_graph(graph: Graph, target: Target, config: BuildConfig, progress: P
     partition, tuner, segments = Partition(graph), Tuner(target, progress), []
     for done, piece in enumerate(partition.pieces):
         progress("optimising the graph", done, len(partition.pieces))
-        plain = piece.as_graph()
-        optimised, kernels = schedule(optimise(plain, config.permitted, target.channel_alignment))
+        with collector_paused():
+            plain = piece.as_graph()
+            optimised, kernels = schedule(optimise(plain, config.permitted, target.channel_alignment))
         segments.append((plain, optimised, kernels, check_limits(kernels, target.largest_buffer)))
         tuner.enter(kernels, plain.requirements)
     winners = tuner.choose()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.cli import output
+from tensorkiln.cli.flags import NamedShape
 from tensorkiln.config import BuildConfig, Shapes
 from tensorkiln.errors import Error
 from tensorkiln.runtime.engine import Engine
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 def asked_shapes(args: Namespace) -> list[dict[str, Sequence[object]]]:
     """For each profile: a range where one is given, else the exact shape."""
     profiles = []
+    given: tuple[list[NamedShape], ...]
     for given in itertools.zip_longest(
         args.min_shapes or [[]], args.opt_shapes, args.max_shapes, fillvalue=[]
     ):

@@ -1,6 +1,7 @@
 """Finding what an operator means: a lowering, a function of the model, or the body that ONNX defines for it."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir
@@ -29,6 +30,9 @@ from tensorkiln.frontend.context import Unsupported
 from tensorkiln.frontend.scopes import Held, Listed, Operand
 from tensorkiln.ir.graph import Value
 
+#: An `onnx.defs.OpSchema`, whose type stubs leave out its function bodies.
+Schema = Any
+
 _REFUSED_DOMAINS = {"ai.onnx.ml": "classical machine learning", "ai.onnx.preview.training": "training"}
 _TEXT = (
     "ImageDecoder",
@@ -53,16 +57,16 @@ def refusal(name: str) -> str | None:
     return "text and files" if name in _TEXT else _REFUSED_DOMAINS.get(name.rpartition(".")[0])
 
 
-def schema_with_body(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+def schema_with_body(domain: str, op_type: str, opset: int) -> Schema | None:
     try:
-        schema = onnx.defs.get_schema(op_type, opset, domain)
+        schema: Schema = onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
         return None
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 
 def standard_body(
-    schema: onnx.defs.OpSchema,
+    schema: Schema,
     node: onnx_ir.Node,
     opset: int,
     operands: Sequence[Operand],
@@ -74,10 +78,10 @@ def standard_body(
     defaults = (a.default_value for a in schema.attributes.values() if a.default_value.type)
     attributes = {a.name: onnx_ir.serde.deserialize_attribute(a) for a in defaults} | dict(given)
     if schema.has_context_dependent_function:
-        names = (
+        inputs, outputs = (
             [tensor.name or "" if tensor else "" for tensor in side] for side in (node.inputs, node.outputs)
         )
-        proto = onnx.helper.make_node(node.op_type, *names, domain=schema.domain)
+        proto = onnx.helper.make_node(node.op_type, inputs, outputs, domain=schema.domain)
         for name, attribute in given.items():
             proto.attribute.append(onnx_ir.serde.serialize_attribute(attribute))
             proto.attribute[-1].name = name

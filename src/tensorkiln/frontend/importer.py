@@ -15,6 +15,7 @@ from tensorkiln.frontend.scopes import Form, Held, Operand
 from tensorkiln.frontend.source import Model
 from tensorkiln.frontend.walker import Walker
 from tensorkiln.ir import dims, flow, host
+from tensorkiln.ir.builder import collector_paused
 from tensorkiln.ir.dims import Shape
 from tensorkiln.ir.graph import Graph, Origin, Value
 from tensorkiln.ir.primitives import Input
@@ -23,6 +24,7 @@ from tensorkiln.ir.signature import TensorSpec
 OLDEST_OPSET = 7
 
 
+@collector_paused()
 def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
     """The model as an unoptimised graph."""
     host.load_plugins()

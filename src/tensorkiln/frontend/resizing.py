@@ -151,7 +151,7 @@ def resize(
     else:
         raise Error("it needs scales or sizes")
     ends = _elements(g, roi, 2 * len(old)) if crops and roi else []
-    regions = list(zip(ends, ends[len(old) :])) or [None] * len(old)
+    regions = [(ends[n], ends[n + len(old)]) if ends else None for n in range(len(old))]
 
     dtype, interpolates = x.dtype, choice("mode", mode, ("nearest", "linear", "cubic")) != "nearest"
     x = x.cast(F32) if interpolates and not is_float(dtype) else x

@@ -112,7 +112,7 @@ def _receive(
         form = next(filter(None, options.values()), None)
         if form is None or form.shape is None or form.is_sequence or len(options) > 1:
             values.append(g.add(Received(next(g.serials), ranked=False), [], form.dtype if form else I64, ()))
-            operands.append(form and Held(values[-1], options))
+            operands.append(Held(values[-1], options) if form else None)
             continue
         fresh = {axis: g.symbol() for axis, size in enumerate(form.shape) if size is None}
         shape = tuple(fresh[axis].dim if size is None else size for axis, size in enumerate(form.shape))
@@ -220,7 +220,7 @@ def for_each_option(g: Context, value: Held, rest: Callable[[Operand], Sequence[
         return choose(
             g,
             condition,
-            lambda: rest(form and call(g, "pass", [value.handle], [form])[0]),
+            lambda: rest(call(g, "pass", [value.handle], [form])[0] if form else None),
             lambda: among(kinds[1:]),
         )
 
@@ -262,8 +262,8 @@ def repeat(
     if len(carried) + len(rows) != len(results):
         raise Unsupported("the scan outputs of a loop must be tensors of known rank")
     count = None if conditional or trips is None else dims.maximum(trips, 0)
-    stacks = (Form(row.dtype, (count, *(row.shape or ()))) for row in rows)
-    outputs, measures, operands = _receive(g, [*carried, *({form.kind: form} for form in stacks)])
+    stacks: list[Options] = [{row.kind + 1: Form(row.dtype, (count, *(row.shape or ())))} for row in rows]
+    outputs, measures, operands = _receive(g, carried + stacks)
     empty = tuple(
         TensorSpec("", row.dtype, tuple(0 if d is None else d for d in row.shape or ())) for row in rows
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -270,3 +272,15 @@ def _broadcast_size(a: Dim, b: Dim) -> Dim:
         return b
     # Either of two symbolic sizes may be the 1. The other may be 0, which the maximum alone would miss.
     return a if isinstance(a, int) else dims.minimum(dims.maximum(a, b), a * b)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For building graphs. Python's collector would walk them again and again, and take half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

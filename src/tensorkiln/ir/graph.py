@@ -37,6 +37,8 @@ class Value(Arithmetic):
     value is the same in every inference: it is a weight, or a recipe over weights.
     """
 
+    __slots__ = ("builder", "dtype", "inputs", "names", "op", "origins", "serial", "shape", "static")
+
     def __init__(
         self, builder: Builder, op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape
     ) -> None:

@@ -54,7 +54,7 @@ def _survivors(corners: Array, threshold: float, limit: int, block: int = 128) -
         if len(kept) >= limit:
             break
         candidates = corners[:, start : start + block]
-        alive, among = ~clashes(corners[:, kept], candidates).any(0), clashes(candidates, candidates)
+        alive, among = clashes(corners[:, kept], candidates).sum(0) == 0, clashes(candidates, candidates)
         for i in range(len(alive)):
             if alive[i]:
                 kept.append(start + i)

@@ -25,6 +25,8 @@ COMBINERS = {"sum": "add", "dot": "add", "prod": "mul", "max": "max", "min": "mi
 class Arithmetic:
     """Python's operators for anything that can apply a scalar function. `==` stays Python's own."""
 
+    __slots__ = ()
+
     dtype: DType
 
     def call(self, fn: str, *operands: Self | Number) -> Self:

@@ -10,7 +10,8 @@ from typing import TypeVar
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Dim
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Graph, Value, ancestry
+from tensorkiln.passes import simplify
 from tensorkiln.passes.rewriter import Rewriter, Rule, rewrites
 
 T = TypeVar("T")
@@ -59,6 +60,9 @@ def sink_transpose_through_gather(g: Rewriter, value: Value) -> Value | None:
     in_place = all(source in (None, axis) for axis, source in enumerate(value.op.sources))
     if not isinstance(data.op, p.Transpose) or data.rank != value.rank or not in_place:
         return None
+    # With no convolution ahead, the layout has to change somewhere, and before an upsampling is cheapest.
+    if not isinstance(g, _Sinker) or not g.leads_to_window:
+        return None
     perm, lookups = data.op.perm, iter(indices)
     back = _unpermuted(range(value.rank), perm)
     sources = [g.transpose(next(lookups), back) if s is None else perm[s] for s in value.op.sources]
@@ -105,7 +109,20 @@ def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     return g.add(p.Conv(window, conv.op.groups), [x, w], conv.dtype, conv.shape)
 
 
-RULES = (sink_transpose, sink_transpose_through_gather, sink_transpose_through_reshape, fold_pad_into_conv)
+class _Sinker(Rewriter):
+    def __init__(self, graph: Graph) -> None:
+        sinking = (sink_transpose, sink_transpose_through_gather, sink_transpose_through_reshape)
+        super().__init__([*simplify.RULES, *sinking, fold_pad_into_conv])
+        self._before_windows = set(ancestry(v for v in graph.values if isinstance(v.op, p.Conv | p.Pool)))
+        self.leads_to_window = False
+
+    def rebuild(self, old: Value, inputs: list[Value]) -> Value:
+        self.leads_to_window = old in self._before_windows
+        return super().rebuild(old, inputs)
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    return _Sinker(graph).run(graph)
 
 
 def pad_thin_inputs(alignment: int) -> Rule:

@@ -11,7 +11,7 @@ def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alig
     assert not graph.steps, "the passes take one straight run at a time"
     graph = rewrite(storage.as_plain_types(graph), *simplify.RULES, sorting.expand_top_k)
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
-    graph = rewrite(graph, *simplify.RULES, *layout.RULES)
+    graph = layout.choose_layouts(graph)
     graph = rewrite(graph, *simplify.RULES, *weights.FOLD)
     graph = weights.merge_sibling_products(graph)
     graph = rewrite(graph, *simplify.RULES, *composites.EXPAND, layout.pad_thin_inputs(channel_alignment))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Graph, Origin, Value, unmoved
-from tensorkiln.ir.primitives import Map, Op, View
+from tensorkiln.ir.primitives import Op, View
 from tensorkiln.ir.signature import NO_BAD_INDEX
 from tensorkiln.ir.types import DType
 
@@ -35,6 +35,7 @@ class Rewriter(Builder):
     def __init__(self, rules: Sequence[Rule]) -> None:
         super().__init__()
         self._rules = rules
+        self._fitting: dict[tuple[type, str | None], list[Rule]] = {}
         self._rewritten: dict[Value, Value] = {}
         self._uses: Counter[Value] = Counter()
 
@@ -46,10 +47,11 @@ class Rewriter(Builder):
         return self._rewritten[value]
 
     def _apply_rules(self, value: Value) -> Value:
-        op = value.op
-        for rule in self._rules:
-            fits = any(op == Map(r) if isinstance(r, str) else isinstance(op, r) for r in rule.roots)
-            if fits and (result := rule.apply(self, value)):
+        if (key := (type(value.op), value.fn)) not in self._fitting:
+            kinds = {*key[0].__mro__, value.fn}
+            self._fitting[key] = [rule for rule in self._rules if not kinds.isdisjoint(rule.roots)]
+        for rule in self._fitting[key]:
+            if result := rule.apply(self, value):
                 assert (result.dtype, result.shape) == (value.dtype, value.shape), rule.apply.__name__
                 return result
         return value
@@ -83,6 +85,9 @@ class Rewriter(Builder):
             graph.requirements,
         )
         _adopt_orphans(graph, result, new)
+        # Values point back at their builder. With that cycle cut, each graph is freed when the next is made.
+        for table in filter(lambda held: isinstance(held, dict | set), vars(self).values()):
+            table.clear()
         return result
 
 
@@ -94,7 +99,9 @@ def _adopt_orphans(before: Graph, after: Graph, new: dict[Value, Value]) -> None
     for old in before.values:
         orphans = set() if old.static else old.origins - placed
         for x in old.inputs:
-            orphans |= pending.pop(x, set())
+            # The smaller set goes into the larger, or a long chain would take quadratic time.
+            fewer, orphans = sorted((orphans, pending.pop(x, set())), key=len)
+            orphans |= fewer
         heir = unmoved(new[old])
         # A view that vanished is now part of whatever reads it.
         if heir in live and heir.inputs and not (isinstance(old.op, View) and before.users[old]):

@@ -39,7 +39,7 @@ def _decoded(g: Rewriter, bits: Value, dtype: DType) -> Value:
 def _encoded(x: Value, dtype: DType) -> Value:
     """Rounds to the nearest, ties to even. Overflow and NaN become whatever ml_dtypes makes of them."""
     if dtype in SMALL_INTEGERS:
-        return x.cast(I32) & (2 ** ml_dtypes.iinfo(dtype).bits - 1)
+        return x.cast(I32) & int(2 ** ml_dtypes.iinfo(dtype).bits - 1)
     info, x = ml_dtypes.finfo(dtype), x.cast(F32)
 
     def code(number: Number) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -51,17 +53,6 @@ def _index(axes: Sequence[Axis]) -> Shape:
     return tuple(axis.dim for axis in axes)
 
 
-def _places(part: Value, whole: Value, index: Shape) -> list[Dim]:
-    """Where an element of `part` goes in the concatenation `whole`: once for each time it is joined."""
-    assert isinstance(whole.op, p.Concat)
-    axis, position, offsets = whole.op.axis, index[whole.op.axis], []
-    for x in whole.inputs:
-        if x is part:
-            offsets.append(dims.flatten(replaced(index, axis, position), whole.shape))
-        position += x.shape[axis]
-    return offsets
-
-
 def _only_moves(value: Value) -> bool:
     return isinstance(value.op, p.View) or value.fn == "cast"
 
@@ -70,6 +61,7 @@ class _Scheduler:
     def __init__(self, fusion: Fusion) -> None:
         self.fusion, self.stored = fusion, set(fusion.stored)
         self.kernels: list[Kernel] = []
+        self._starts: dict[Value, dict[Value, list[Dim]]] = {}
         self.computing = {o for v in fusion.order if not v.static and not _only_moves(v) for o in v.origins}
         # A loose value that is stored runs as soon as the last group that it needs has.
         after: dict[int, list[tuple[Value, Value]]] = {
@@ -91,6 +83,21 @@ class _Scheduler:
                 else:
                     self._add_copy(value, destination)
 
+    def _places(self, part: Value, whole: Value, index: Shape) -> list[Dim]:
+        """Where an element of `part` goes in the concatenation `whole`: once for each time it is joined."""
+        assert isinstance(whole.op, p.Concat)
+        axis = whole.op.axis
+        if whole not in self._starts:
+            self._starts[whole] = defaultdict(list)
+            for x, start in zip(
+                whole.inputs, itertools.accumulate((x.shape[axis] for x in whole.inputs), initial=0)
+            ):
+                self._starts[whole][x].append(start)
+        return [
+            dims.flatten(replaced(index, axis, start + index[axis]), whole.shape)
+            for start in self._starts[whole][part]
+        ]
+
     def _add(self, stage: Stage, elements: Elements) -> None:
         # A node is listed where it computes, and not wherever its result is viewed or widened.
         origins = (v.origins - self.computing if _only_moves(v) else v.origins for v in elements.computed)
@@ -104,7 +111,7 @@ class _Scheduler:
         elif isinstance(destination.op, p.Scatter):
             element, offsets = elements.read(value, index), [dims.flatten(index, value.shape)]
         else:
-            element, offsets = elements.read(value, index), _places(value, destination, index)
+            element, offsets = elements.read(value, index), self._places(value, destination, index)
         stores = tuple(Store(elements.buffer(destination), offset, element) for offset in offsets)
         elements.computed.add(destination)
         self._add(_coalesced(Loops(axes, stores)), elements)
@@ -166,7 +173,9 @@ class _Scheduler:
                 stores.append(Store(elements.buffer(value), dims.flatten(index, value.shape), element))
             for whole in filter(is_assembled, self.fusion.graph.users[value]):
                 elements.computed.add(whole)
-                stores += [Store(elements.buffer(whole), at, element) for at in _places(value, whole, index)]
+                stores += [
+                    Store(elements.buffer(whole), at, element) for at in self._places(value, whole, index)
+                ]
         return tuple(stores)
 
     def _loops(self, group: Group, elements: Elements, anchor: Expr | None, inner: Sequence[Axis]) -> Loops:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tensorkiln.ir import dims
@@ -11,7 +13,7 @@ from tensorkiln.ir.expr import Substitution
 from tensorkiln.ir.stage import Contraction, Loops, result, stride
 from tensorkiln.ir.types import F32
 from tensorkiln.targets.base import guarded, tabulate
-from tensorkiln.targets.cpu.emit import FLOAT, I8, Int
+from tensorkiln.targets.cpu.emit import FLOAT, I8, Int, V
 from tensorkiln.targets.cpu.isa import Isa
 from tensorkiln.targets.cpu.microkernel import Tile
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
@@ -50,7 +52,9 @@ class Tiled:
             cycles = max(rows * vectors, 8) + 0.3 * (rows + 2 * vectors)
             return -(-m // rows) * -(-n // (vectors * isa.lanes)) * cycles
 
-        ranked = sorted(isa.tiles, key=cost)
+        # A tile of one row would be very slow if more came than it was tuned for.
+        has_few_rows = dims.at_most(stage.axes[1].extent, 2)
+        ranked = sorted((tile for tile in isa.tiles if tile[0] > 1 or has_few_rows), key=cost)
         for rows, vectors in [tile for tile in ranked if cost(tile) <= 1.1 * cost(ranked[0])][:3]:
             panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
             # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
@@ -121,20 +125,18 @@ class Tiled:
                 with f.loop(0, tap_count) as tap:
                     here = scope.at({stage.tap: first_tap + tap, stage.k: first_k})
                     # Rows past the end repeat the last one, and their sums are never used.
-                    rows = [
-                        self._row(stage, here.at({m: (row + r).min(height - 1)}), lines)
-                        for r in range(self.rows)
-                    ]
+                    points = [here.at({m: (row + r).min(height - 1)}) for r in range(self.rows)]
                     ahead = f.address(
                         upcoming, I8, ((row - top) // self.rows * tap_count + tap) * count * share
                     )
-                    tile.accumulate(
-                        rows,
-                        scope.position(stride(stage.a.indices[0], stage.k) or 0),
-                        f.address(start, FLOAT, tap * count * self.columns),
-                        count,
-                        lambda line: f.prefetch(f.address(ahead, I8, line * share)),
-                    )
+                    with self._rows(stage, points, lines) as rows:
+                        tile.accumulate(
+                            rows,
+                            scope.position(stride(stage.a.indices[0], stage.k) or 0),
+                            f.address(start, FLOAT, tap * count * self.columns),
+                            count,
+                            lambda line: f.prefetch(f.address(ahead, I8, line * share)),
+                        )
                 tile.store(stored)
 
                 with (
@@ -149,7 +151,14 @@ class Tiled:
                             point.store(store)
 
     @staticmethod
-    def _row(stage: Contraction, scope: LlvmSpeller, lines: int) -> object:
-        """Where a row of `a` starts. In the padding of a convolution, that is a row of zeros."""
-        pointer, valid = scope.pointer(stage.a.data, stage.a.indices[0]), scope.holds(stage.a.indices[1:])
-        return pointer if valid is None else scope.f.select(valid, pointer, scope.f.zeros(4 * lines))
+    @contextmanager
+    def _rows(stage: Contraction, points: Sequence[LlvmSpeller], lines: int) -> Iterator[list[V]]:
+        """Where the rows of `a` start. One in a convolution's padding is zeros; if all are, nothing runs."""
+        f, (offset, *guards) = points[0].f, stage.a.indices
+        rows = [point.pointer(stage.a.data, offset) for point in points]
+        if not guards:
+            yield rows
+            return
+        valid = [point.holds(guards) for point in points]
+        with f.b.if_then(functools.reduce(f.b.or_, valid)):
+            yield [f.select(inside, row, f.zeros(4 * lines)) for inside, row in zip(valid, rows)]

@@ -158,6 +158,10 @@ def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
     return builder.sext(x, kind) if is_signed(old) else builder.zext(x, kind)
 
 
+def _bitcast(s: LlvmSpeller, node: Expr, x: V) -> V:
+    return s.f.b.bitcast(x, widened(element_type(node.dtype), width_of(x)))
+
+
 def _not(s: LlvmSpeller, node: Expr, x: V) -> V:
     return s.f.b.xor(*s.f.alike(x, element_type(node.dtype)(1 if node.dtype == BOOL else -1)))
 
@@ -196,7 +200,7 @@ class LlvmSpeller(Speller[V]):
         "not": _not,
         "cast": _cast,
         "select": lambda s, node, *args: s.f.select(*args),
-        "bitcast": lambda s, node, x: s.f.b.bitcast(x, widened(element_type(node.dtype), width_of(x))),
+        "bitcast": _bitcast,
     }
     expansions = {  # noqa: RUF012
         ("exp", F32): approximations.exp,
