@@ -1,6 +1,7 @@
 """Each kind of bad input gets a few lines that name the cause, exit code 1, and no traceback."""
 
 import importlib.util
+import shutil
 
 import numpy as np
 import onnx
@@ -196,3 +197,24 @@ def test_an_output_never_replaces_the_model(refusal):
 
 def test_a_file_that_is_not_an_engine(refusal):
     assert "not a tensorkiln engine" in refusal("bench", "--loadEngine=good.onnx")
+
+
+def test_generated_inputs_that_the_model_refuses(refusal):
+    onnx.save(model("(float[3,4] x, int64[2] shape) => (y) { y = Reshape(x, shape) }"), "m.onnx")
+    assert "--load-inputs" in refusal("run", "m.onnx")
+
+
+def test_a_hub_model_brings_its_external_data(tmp_path, monkeypatch):
+    (hub := tmp_path / "hub" / "onnx").mkdir(parents=True)
+    onnx.save(onnx.load("good.onnx"), hub / "m.onnx", save_as_external_data=True, location="m.data")
+
+    def download(repo, name, local_dir=tmp_path / "hub cache"):
+        assert repo == "owner/repo"
+        (local_dir / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(hub.parent / name, local_dir / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    sources = ("hf:owner/repo/onnx/m.onnx", "good.onnx")
+    np.testing.assert_array_equal(*(tk.build(source, "cpu").run({"x": X})["y"] for source in sources))
+    with pytest.raises(tk.Error, match="cannot fetch hf:owner/repo/absent"):
+        tk.build("hf:owner/repo/absent")

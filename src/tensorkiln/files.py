@@ -1,9 +1,9 @@
-"""Writing a file so that readers see all of it or none of it."""
+"""Where the cache is, and writing a file so that readers see all of it or none of it."""
 
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,3 +31,13 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
                 partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def cache_folder() -> Path:
+    """It holds machine code, so only its owner may enter it."""
+    import platformdirs  # Loading an engine does without it.
+
+    folder = Path(os.environ.get("TENSORKILN_CACHE") or platformdirs.user_cache_dir("tensorkiln"))
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    return folder

@@ -3,7 +3,8 @@
 import json
 import statistics
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,8 @@ def _run_model(args: Namespace, data: Sequence[Feeds]) -> dict[str, Any]:
         report = _time(engine.run, graph.signature, args, data)
         max_error = DEFAULT_MAX_ERROR.get(config.precision) if args.max_error is None else args.max_error
         samples = given_samples(graph, data) if data else generated_samples(graph)
-        verdict = verify(engine.run, model, graph, samples, max_error)
+        with _blaming_generated_inputs(not data):
+            verdict = verify(engine.run, model, graph, samples, max_error)
         source = ", ".join(args.load_inputs) or "generated (pass real inputs with --load-inputs)"
         _show(verdict, source)
         report = verdict.report() | report | {"data": source}
@@ -92,12 +94,25 @@ def _shapes_of(data: Sequence[Feeds]) -> dict[str, Sequence[object]]:
     return shapes
 
 
+@contextmanager
+def _blaming_generated_inputs(generated: bool) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if not generated:
+            raise
+        raise Error(
+            f"{error}\nThese inputs were generated. Pass ones that the model takes with --load-inputs."
+        ) from error
+
+
 Runner = Callable[[Feeds], Mapping[str, Array]]
 
 
 def _time(run: Runner, signature: Signature, args: Namespace, data: Sequence[Feeds]) -> dict[str, Any]:
     feeds = data[0] if data else timing_inputs(signature, dict(args.shapes))
-    seconds = time_calls(lambda: run(feeds), warm_up=0.05, duration=0.5, iterations=5)
+    with _blaming_generated_inputs(not data):
+        seconds = time_calls(lambda: run(feeds), warm_up=0.05, duration=0.5, iterations=5)
     median = statistics.median(seconds) * 1e3
     shapes = output.shapes_text((name, array.shape) for name, array in feeds.items())
     output.field("latency", f"{median:.3g} ms (median of {len(seconds)}) at {shapes}")

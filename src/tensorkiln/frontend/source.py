@@ -3,13 +3,14 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike
+from tensorkiln.files import PathLike, cache_folder
 from tensorkiln.frontend.context import Unsupported
 from tensorkiln.ir.types import Array
 
@@ -54,7 +55,8 @@ def read_model(source: ModelSource) -> Model:
         content = path.read_bytes()
     except OSError as error:
         raise Error(f"cannot read {label}: {error.strerror}\nGive the path of an .onnx file.") from error
-    return Model(label, _parse(content, label), path)
+    proto = _parse(content, label)
+    return Model(label, proto, _with_external_data(label, proto, path) if label.startswith("hf:") else path)
 
 
 def _parse(content: bytes, label: str) -> onnx.ModelProto:
@@ -76,20 +78,32 @@ def _parse(content: bytes, label: str) -> onnx.ModelProto:
     raise Error(f"{label} is not an ONNX model\nExport one first, for example with torch.onnx.export.")
 
 
-def _download(label: str) -> Path:
+def _download(label: str, **options: Any) -> Path:
     """Fetches a file from the Hugging Face Hub, or finds it in the hub's cache."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
 
-    parts = label.removeprefix("hf:").split("/", 2)
-    if len(parts) < 3 or not all(parts):
+    parts = label.removeprefix("hf:").split("/")
+    if len(parts) < 3 or not all(parts) or ".." in parts:
         raise Error(f"{label} does not name a file\nWrite hf:OWNER/REPO/FILE.")
     try:
-        path = Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+        return Path(hf_hub_download("/".join(parts[:2]), "/".join(parts[2:]), **options))
     except Exception as error:  # The hub's errors, its HTTP client's and the file system's share no base.
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().partition("\n")[0]
         raise Error(f"cannot fetch {label}: {reason}\nCheck the name and the network.") from error
-    return path
+
+
+def _with_external_data(label: str, proto: onnx.ModelProto, path: Path) -> Path:
+    """The hub's cache is made of links that lead out of a model's folder, so such a model gets a real one."""
+    locations = {
+        e.value for tensor in proto.graph.initializer for e in tensor.external_data if e.key == "location"
+    }
+    if not locations:
+        return path
+    folder = cache_folder().joinpath("models", *label.removeprefix("hf:").split("/")[:2])
+    for location in sorted(locations):
+        _download(f"{label.rpartition('/')[0]}/{location}", local_dir=folder)
+    return _download(label, local_dir=folder)
 
 
 def read_tensor(tensor: onnx_ir.TensorProtocol) -> Array:

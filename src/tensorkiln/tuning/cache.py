@@ -5,24 +5,17 @@ are killed cannot damage it. An entry that fails its checksum is a miss.
 """
 
 import json
-import os
 import zlib
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from tensorkiln.errors import Error
-from tensorkiln.files import replacing
+from tensorkiln.files import cache_folder, replacing
 
 
 class Cache:
     def __init__(self) -> None:
-        self.folder = Path(os.environ.get("TENSORKILN_CACHE") or platformdirs.user_cache_dir("tensorkiln"))
-        # It holds machine code, so only its owner may write to it.
-        with suppress(OSError):
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder = cache_folder()
 
     def get(self, key: str) -> tuple[Any, bytes] | None:
         """The JSON value and the bytes that were stored under `key`."""

@@ -17,6 +17,8 @@ from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
 
 #: How many of the best-ranked candidates are timed.
 _FINALISTS = 10
+#: The sizes of weights that are prefetched. Larger ones would push each other out of L2.
+_PREFETCHED = range(int(__import__("os").environ.get("PF", 0)), 2**24)
 #: A result with more elements than this fills the device without splitting k.
 _LARGEST_SPLIT = 2**20
 
@@ -101,4 +103,12 @@ class Tiles:
         hooks.operand("LOAD_B", [batch, stage.tap, stage.k, n], stage.b)
         hooks.stores([part_axis(self.parts), batch, m, n])
         sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k, "PARTS": self.parts}
+        if gpu.overlaps and stage.b.op == "load" and (weights := stage.b.data).static:
+            nbytes = dims.resolve(weights.size) * weights.dtype.itemsize // 16 * 16
+            sizes |= {
+                "WEIGHTS": stage.buffers.index(weights),
+                "WEIGHT_BYTES": nbytes * (nbytes in _PREFETCHED),
+            }
+        else:
+            sizes |= {"WEIGHTS": 0, "WEIGHT_BYTES": 0}
         return hooks.source("contraction", self.warps, self.stages, **sizes, OVERLAP=gpu.overlaps)

@@ -17,6 +17,23 @@ def begin(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(start: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Starts this block's share of some weights on their way into L2, while the kernel before still runs."""
+    share = tl.cdiv(BYTES // 16, tl.num_programs(0)) * 16
+    first = tl.program_id(0) * share
+    if first < BYTES:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred one; mov.u32 $0, %tid.x; setp.eq.u32 one, $0, 0;"
+            " @one cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r",
+            [start.to(tl.int64) + first, tl.minimum(share, BYTES - first)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
 def combine_max(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -61,15 +78,22 @@ def contraction(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    WEIGHT_BYTES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A matrix product, or a convolution as an implicit one. Each of PARTS blocks sums a slice of k."""
+    """A matrix product, or a convolution as an implicit one. Each of PARTS blocks sums a slice of k.
+
+    Argument number WEIGHTS has WEIGHT_BYTES that do not depend on earlier kernels and are worth prefetching.
+    """
     m_blocks, n_blocks, k_blocks, steps = SIZES(args)
     task = tl.program_id(0)
     n = (task % n_blocks * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     m = (task // n_blocks % m_blocks * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     part = task // (n_blocks * m_blocks) % PARTS
     batch = task // (n_blocks * m_blocks * PARTS)
+    if WEIGHT_BYTES > 0:
+        prefetch(args[WEIGHTS], WEIGHT_BYTES)
     begin(OVERLAP)
 
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
