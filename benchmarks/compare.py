@@ -2,13 +2,13 @@
 
     python benchmarks/compare.py --target cpu            # ONNX Runtime and OpenVINO, FP32
     python benchmarks/compare.py --target cuda --seeded  # torch.compile in a CUDA graph, FP16
+    python benchmarks/compare.py --peers onnxruntime -- MODEL.onnx  # any model, on the inputs in MODEL.npz
 
 Engines take turns in many short rounds, so that a busy moment touches all of them. The ratio is the peer's
 median over ours: above 1, we are faster.
 """
 
 import argparse
-import importlib.util
 import itertools
 import os
 import statistics
@@ -44,6 +44,12 @@ def on_the_host(call):
 def ours(name, path, feeds, args):
     start = time.perf_counter()
     shapes = {key: array.shape for key, array in feeds.items()}
+    if (second := Path(path).with_suffix(".2.npz")).exists():
+        # One engine for both sizes, tuned for the one that is timed.
+        others = {key: array.shape for key, array in np.load(second).items()}
+        shapes = {
+            k: (tuple(map(min, s, others[k])), s, tuple(map(max, s, others[k]))) for k, s in shapes.items()
+        }
     engine = tk.build(path, args.target, "fp16" if args.target == "cuda" else "fp32", shapes)
     print(f"{name}: built for {engine.target} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     output, timer = on_the_host(lambda: next(iter(engine.run(feeds).values())))
@@ -56,6 +62,7 @@ def ours(name, path, feeds, args):
 def onnxruntime(name, path, feeds, args):
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
+    options.log_severity_level = 3
     options.intra_op_num_threads = thread_count()
     session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return on_the_host(lambda: session.run(None, feeds)[0])
@@ -107,11 +114,14 @@ def torch_compile(name, path, feeds, args):
 
 
 def compare(name, peers, args):
-    path = args.folder / f"{name}.onnx"
-    if not path.exists():
-        models.export(name, args.folder, args.seeded, "torchscript")
-    feeds = models.sample_inputs(name, args.batch, args.length)
-    (truth,) = truths(import_model(read_model(path)), feeds).values()
+    if name in models.NAMES:
+        path, feeds = args.folder / f"{name}.onnx", models.sample_inputs(name, args.batch, args.length)
+        if not path.exists():
+            models.export(name, args.folder, args.seeded, "torchscript")
+    else:
+        path = Path(name)
+        name, feeds = path.stem, dict(np.load(path.with_suffix(".npz")))
+    truth = next(iter(truths(import_model(read_model(path)), feeds).values()))
     engines = {maker.__name__: maker(name, str(path), feeds, args) for maker in (ours, *peers)}
     verdicts = {
         key: judge(key, output, truth, 0.02 if args.target == "cuda" else None)
@@ -147,11 +157,12 @@ def main():
     parser.add_argument(
         "--mode", default="default", help="for torch.compile, such as max-autotune-no-cudagraphs"
     )
+    parser.add_argument("--peers", nargs="+", default=["onnxruntime", "openvino"], help="on the CPU")
     args = parser.parse_args()
     args.folder = args.folder or models.FOLDER / ("seeded" if args.seeded else "")
     args.folder.mkdir(parents=True, exist_ok=True)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    on_cpu = [peer for peer in (onnxruntime, openvino) if importlib.util.find_spec(peer.__name__)]
+    on_cpu = [peer for peer in (onnxruntime, openvino) if peer.__name__ in args.peers]
     peers = [torch_compile] if args.target == "cuda" else on_cpu
     names = [peer.__name__ for peer in peers]
     print("|", " | ".join(["ms (error)", "tensorkiln", *names, *(f"ratio to {name}" for name in names)]), "|")

@@ -40,8 +40,19 @@ class CudaExecutor(Executor):
         module = call(driver.cuModuleLoadData, code.binary)
         self.device.release_with(self, driver.cuModuleUnload, module)
         function = call(driver.cuModuleGetFunction, module, code.name.encode())
-        shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call(driver.cuFuncSetAttribute, function, shared, code.shared_bytes)
+        # A multiprocessor must drain before it can divide its memory anew between L1 and shared memory. With
+        # one division for every kernel, each can start beside the one before it.
+        settings = {
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES": code.shared_bytes,
+            "PREFERRED_SHARED_MEMORY_CARVEOUT": 100,
+        }
+        for name, value in settings.items():
+            call(
+                driver.cuFuncSetAttribute,
+                function,
+                getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"),
+                value,
+            )
         return function
 
     def _set_up(self, program: Program) -> None:

@@ -18,7 +18,7 @@ from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
 #: How many of the best-ranked candidates are timed.
 _FINALISTS = 10
 #: The sizes of weights that are prefetched. Larger ones would push each other out of L2.
-_PREFETCHED = range(int(__import__("os").environ.get("PF", 0)), 2**24)
+_PREFETCHED = range(2**24)
 #: A result with more elements than this fills the device without splitting k.
 _LARGEST_SPLIT = 2**20
 
