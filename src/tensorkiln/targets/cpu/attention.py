@@ -157,7 +157,7 @@ class _Task:
         with f.loop(0, self.width, self.rows) as row:
             tile = Tile(f, self.rows, self.vectors, self.lanes)
             decays = [f.load(self._cell(self.decays, 0, v), self.vector) for v in range(self.vectors)]
-            tile.load(self._cell(self.output, row, 0), decays)
+            tile.add(self._cell(self.output, row, 0), decays)
             tile.accumulate(*self._rows_of(stage.v, stage.axes[2], row, stage.key, first), self.scores, count)
             tile.store(self._cell(self.output, row, 0))
 

@@ -120,8 +120,6 @@ class Tiled:
             with f.loop(top, bottom, self.rows) as row:
                 stored = f.address(sums, FLOAT, (row - top) * self.columns)
                 tile = Tile(f, self.rows, self.vectors, self.lanes)
-                with f.b.if_then(slab.compare(">", 0)):
-                    tile.load(stored)
                 with f.loop(0, tap_count) as tap:
                     here = scope.at({stage.tap: first_tap + tap, stage.k: first_k})
                     # Rows past the end repeat the last one, and their sums are never used.
@@ -137,6 +135,9 @@ class Tiled:
                             count,
                             lambda line: f.prefetch(f.address(ahead, I8, line * share)),
                         )
+                # Each slab is summed from zero, which keeps the rounding error of a long k small.
+                with f.b.if_then(slab.compare(">", 0)):
+                    tile.add(stored)
                 tile.store(stored)
 
                 with (

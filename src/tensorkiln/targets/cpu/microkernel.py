@@ -23,11 +23,13 @@ class Tile:
             for v, total in enumerate(row)
         ]
 
-    def load(self, memory: V, scales: Sequence[V] | None = None) -> None:
-        """Continues from a stored tile, with each column of vectors optionally scaled."""
+    def add(self, memory: V, scales: Sequence[V] | None = None) -> None:
+        """Adds a stored tile, with each column of vectors optionally scaled."""
         for total, v, address in self._cells(memory):
-            value = self.f.load(address, self.vector)
-            total.set(self.f.b.fmul(value, scales[v]) if scales else value)
+            value, sums = self.f.load(address, self.vector), total.get()
+            total.set(
+                self.f.intrinsic("fma", value, scales[v], sums) if scales else self.f.b.fadd(value, sums)
+            )
 
     def store(self, memory: V) -> None:
         for total, _, address in self._cells(memory):
