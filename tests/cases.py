@@ -257,6 +257,11 @@ def case(text, *sizes, opset=18, **weights):
 
 
 CASES |= {
+    "conv_float16": case(
+        "(float16[1,3,6,6] x) => (y) { c = Conv<pads=[1,1,1,1]>(x, w) r = Relu(c) y = MatMul(r, v) }",
+        w=np.linspace(-1, 1, 16 * 27, dtype=np.float16).reshape(16, 3, 3, 3),
+        v=np.linspace(0, 1, 30, dtype=np.float16).reshape(6, 5),
+    ),
     "running_totals": case(
         """(float[N,20] x, int64[3,N] n) => (a, b, c) {
             a = CumSum(x, zero) b = CumSum<exclusive=1,reverse=1>(x, one) c = CumSum(n, one)

@@ -212,3 +212,8 @@ def test_a_size_from_shapes_cuts_no_fusion():
     assert len(graph_of(CASES["resize"].proto).steps) > 0
     segments = tk.build(CASES["resize"].proto, "cpu").program.plan.segments
     assert all(len(segment.steps) == 1 for segment in segments[:-1])
+
+
+def test_squeeze_with_no_axes_follows_the_sizes_that_come():
+    proto = model("(float[N,1,M] x) => (y) { s = Squeeze(x) y = Neg(s) }")
+    check(proto, "cpu", *({"x": X[:n, None, :m]} for n, m in ((3, 4), (1, 4), (3, 1), (1, 1))))

@@ -144,3 +144,13 @@ def test_a_long_chain_of_maps_neither_recurses_nor_makes_one_huge_kernel():
     engine = tk.build(proto, "cpu")
     assert 20 < len(engine.program.plan.steps) < 100
     assert_close(engine.run(feeds), witness(proto, feeds), 1e-3)
+
+
+def test_a_float16_model_keeps_float16_products_where_the_target_has_them():
+    graph = optimise(graph_of(CASES["conv_float16"].proto), multiplies_fp16=True)
+    assert [value.inputs[0].dtype for value in graph.values if isinstance(value.op, p.Conv | p.MatMul)] == [
+        F16,
+        F16,
+    ]
+    untouched = optimise(graph_of(CASES["conv3x3"].proto), multiplies_fp16=True)
+    assert all(value.dtype != F16 for value in untouched.values)

@@ -28,7 +28,7 @@ LIMITS = {
     "Scan": "No `sequence_lens` (opset 8)",
     "ScatterElements": "With a reduction, updates along the axis run one after another",
     "ScatterND": "With a reduction, index tuples run one after another",
-    "Squeeze": "With no `axes`, a dynamic size must not be 1",
+    "Squeeze": "With no `axes`, each dynamic size is a branch, and there may be four",
     "TopK": "Time is linear in the axis and quadratic in k",
     "com.microsoft.Attention": "No rotary embedding, shared past buffer or 4-D mask",
     "com.microsoft.MultiHeadAttention": "No shared past buffer or cache indirection",

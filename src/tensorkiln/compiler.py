@@ -18,7 +18,7 @@ from tensorkiln.tuning.contest import Progress, Tuner
 
 
 def compile_graph(graph: Graph, target: Target, config: BuildConfig, progress: Progress) -> Program:
-    if config.permitted and target.name.startswith("cpu"):
+    if config.permitted and not target.multiplies_fp16:
         raise Error(
             f"{config.precision} is not available on {target.name}\nBuild in fp32, or for a cuda target."
         )
@@ -27,7 +27,9 @@ def compile_graph(graph: Graph, target: Target, config: BuildConfig, progress: P
         progress("optimising the graph", done, len(partition.pieces))
         with collector_paused():
             plain = piece.as_graph()
-            optimised, kernels = schedule(optimise(plain, config.permitted, target.channel_alignment))
+            optimised, kernels = schedule(
+                optimise(plain, config.permitted, target.channel_alignment, target.multiplies_fp16)
+            )
         segments.append((plain, optimised, kernels, check_limits(kernels, target.largest_buffer)))
         tuner.enter(kernels, plain.requirements)
     winners = tuner.choose()

@@ -14,8 +14,9 @@ from tensorkiln.targets.choice import choose_target
 
 
 class BackendRep(base.BackendRep):
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, output_names: Sequence[str]) -> None:
+        """A model may list one output twice."""
+        self.engine, self._names = engine, output_names
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are arrays by name, in the model's order, or the only one."""
@@ -25,7 +26,7 @@ class BackendRep(base.BackendRep):
                 raise Error(f"the model takes {len(self.engine.inputs)} inputs, and {len(arrays)} were given")
             inputs = {spec.name: array for spec, array in zip(self.engine.inputs, arrays)}
         outputs = self.engine.run({name: _array(given) for name, given in inputs.items()})
-        return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
+        return base.namedtupledict("Outputs", self._names)(*(outputs[name] for name in self._names))
 
 
 def _array(given: Any) -> Any:
@@ -39,7 +40,10 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         # ONNX's test runner passes its own tolerances to every backend.
         options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
-        return BackendRep(api.build(model, device.lower().removesuffix(":0"), **options))
+        return BackendRep(
+            api.build(model, device.lower().removesuffix(":0"), **options),
+            [output.name for output in model.graph.output],
+        )
 
     @classmethod
     def run_node(

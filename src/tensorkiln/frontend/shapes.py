@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.frontend.context import Context, Ints, choice, element_type, may_be_negative
+from tensorkiln.frontend import scopes
+from tensorkiln.frontend.context import Context, Ints, Unsupported, choice, element_type, may_be_negative
 from tensorkiln.frontend.registry import moves
+from tensorkiln.frontend.scopes import Operand
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Value
@@ -87,12 +89,23 @@ def flatten(g: Context, x: Value, *, axis: int = 1) -> Value:
 
 
 @moves("Squeeze")
-def squeeze(g: Context, x: Value, axes: Ints | None = None) -> Value:
-    if axes is None:
-        for size in filter(dims.free, x.shape):
-            # The rank of the result would depend on whether this is 1.
-            g.require(dims.maximum(size - 2, -size), "with no axes given, a dynamic size must not be 1", size)
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+def squeeze_or_branch(g: Context, x: Value, axes: Value | Sequence[int] | None = None) -> Operand:
+    """With no axes given, the rank depends on whether each dynamic size is 1."""
+
+    def decide(axis: int, ones: list[int]) -> list[Operand]:
+        if axis == x.rank:
+            return [squeeze(g, x, ones)]
+        is_one = dims.equal(x.shape[axis], 1)
+        return scopes.choose(
+            g, is_one, lambda: decide(axis + 1, [*ones, axis]), lambda: decide(axis + 1, ones)
+        )
+
+    if axes is None and sum(map(bool, map(dims.free, x.shape))) > 4:
+        raise Unsupported("with no axes given, at most four sizes may be dynamic")
+    return decide(0, [])[0] if axes is None else squeeze(g, x, axes)
+
+
+def squeeze(g: Context, x: Value, axes: Ints) -> Value:
     dropped = g.marked(axes, x.rank)
     for flag, size in zip(dropped, x.shape):
         g.require_equal(1 + flag * (size - 1), 1, "a squeezed axis must have size 1")

@@ -1,5 +1,6 @@
 """The NumPy spelling of scalar functions and fused expressions."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,6 +71,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in LIBRARY},
     "select": np.where,
 }
+#: A reduction is evaluated this many points at a time.
+_LARGEST_BLOCK = 2**20
 _INDEX_CALLS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
@@ -150,9 +153,20 @@ class NumpySpeller(Speller[Array]):
         extents = dims.resolve_shape([axis.extent for axis in axes], self.sizes)
         # The reduced axes become one new leading dimension, so that outer values still broadcast.
         depth = max((points.ndim for points in self.points.values()), default=0)
-        grid = np.indices(extents).reshape(len(axes), int(np.prod(extents)), *[1] * depth)
         outer = {e: v for e, v in self.known.items() if e.free.isdisjoint(axes)}
-        inner = NumpySpeller(outer, self.retype, self.points | dict(zip(axes, grid)), self.memory, self.sizes)
-        body = inner(node.args[0] * node.args[1] if kind == "dot" else node.args[0])
-        body = np.broadcast_to(body, np.broadcast_shapes(body.shape, grid.shape[1:]))
-        return np.asarray(reduce_array(kind, body, (0,))[0])
+        count, outer_count = (
+            math.prod(extents),
+            math.prod(np.broadcast_shapes(*(p.shape for p in self.points.values()))),
+        )
+        chunk = max(_LARGEST_BLOCK // max(outer_count, 1), 1)
+        total = np.array(identity_of(kind, node.dtype), self.retype(node.dtype))
+        for start in range(0, count, chunk):
+            flat, shape = np.arange(start, min(start + chunk, count)), (-1, *[1] * depth)
+            points = self.points | {
+                axis: i.reshape(shape) for axis, i in zip(axes, np.unravel_index(flat, extents))
+            }
+            inner = NumpySpeller(outer, self.retype, points, self.memory, self.sizes)
+            body = inner(node.args[0] * node.args[1] if kind == "dot" else node.args[0])
+            body = np.broadcast_to(body, np.broadcast_shapes(body.shape, flat.reshape(shape).shape))
+            total = np.asarray(FUNCTIONS[COMBINERS[kind]](total, reduce_array(kind, body, (0,))[0]))
+        return total

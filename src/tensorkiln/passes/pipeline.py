@@ -6,7 +6,12 @@ from tensorkiln.passes import composites, layout, precision, simplify, sorting, 
 from tensorkiln.passes.rewriter import rewrite
 
 
-def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alignment: int = 1) -> Graph:
+def optimise(
+    graph: Graph,
+    permitted: frozenset[str] = frozenset(),
+    channel_alignment: int = 1,
+    multiplies_fp16: bool = False,
+) -> Graph:
     """An equal graph that is ready to be scheduled: it has only plain types, and no `Softmax`, `Norm` or `TopK`."""
     assert not graph.steps, "the passes take one straight run at a time"
     graph = rewrite(storage.as_plain_types(graph), *simplify.RULES, sorting.expand_top_k)
@@ -15,4 +20,5 @@ def optimise(graph: Graph, permitted: frozenset[str] = frozenset(), channel_alig
     graph = rewrite(graph, *simplify.RULES, *weights.FOLD)
     graph = weights.merge_sibling_products(graph)
     graph = rewrite(graph, *simplify.RULES, *composites.EXPAND, layout.pad_thin_inputs(channel_alignment))
-    return precision.narrow(graph, F16) if "fp16" in permitted else graph
+    may_round = "fp16" in permitted
+    return precision.narrow(graph, F16, may_round) if may_round or multiplies_fp16 else graph

@@ -73,6 +73,10 @@ class Target(Protocol):
         """The number of channels that a convolution likes to load at once."""
 
     @property
+    def multiplies_fp16(self) -> bool:
+        """Whether its products take float16 operands."""
+
+    @property
     def largest_buffer(self) -> int:
         """The most elements that a kernel can index."""
 

@@ -1,5 +1,6 @@
 """One kernel on its own, with made-up data: what a tactic is timed on and checked against."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Atom, Sizes
-from tensorkiln.ir.expr import Buffer
+from tensorkiln.ir.expr import FOLDS, Buffer
 from tensorkiln.ir.flow import Body
 from tensorkiln.ir.numeric import NumpySpeller
 from tensorkiln.ir.signature import Signature, TensorSpec
@@ -20,6 +21,9 @@ from tensorkiln.targets.linking import Linker, Placed
 
 #: A stage is checked at this many random points, a quarter of them on each edge of each axis.
 _POINTS = 48
+#: Where each point needs long reductions, there are fewer, to stay near this many operations.
+_EFFORT = 2**24
+_FEWEST_POINTS = 4
 
 
 def _made_up(buffer: Buffer, size: int, rng: np.random.Generator) -> Array:
@@ -56,7 +60,9 @@ class Trial:
 
     def _sample(self, rng: np.random.Generator) -> Mapping[Atom, Array]:
         extents = dims.resolve_shape([axis.extent for axis in self.stage.axes], self.sizes)
-        count = _POINTS if all(extents) else 0
+        folded = {axis for node in self.stage.as_loops().nodes if node.op in FOLDS for axis in node.data[1]}
+        work = math.prod(dims.resolve(axis.extent, self.sizes) for axis in folded)
+        count = min(max(_EFFORT // max(work, 1), _FEWEST_POINTS), _POINTS) if all(extents) else 0
         return {
             axis: np.choose(rng.integers(0, 4, count), [0, n - 1, *rng.integers(0, max(n, 1), (2, count))])
             for axis, n in zip(self.stage.axes, extents)

@@ -30,6 +30,7 @@ class Cpu:
     isa: Isa
 
     channel_alignment = 1
+    multiplies_fp16 = False
     largest_buffer = 2**40
 
     @classmethod

@@ -37,6 +37,7 @@ class Cuda:
     device: str | None
 
     channel_alignment = 4
+    multiplies_fp16 = True
     # Kernels index with 32 bits, and a block may reach a little past the end.
     largest_buffer = 2**31 - 2**20
 
