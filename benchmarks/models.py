@@ -74,6 +74,7 @@ def torch_model(name, seeded):
         model = FirstOutput(inner, list(sample_inputs(name)))
     if seeded:
         enliven(model, name)
+        check_every_layer_matters(model.eval(), name)
     return model.eval()
 
 
@@ -101,6 +102,19 @@ def enliven(model, name):
                 module.bias.normal_(0, 0.1)
         if batch_norms:
             model.train()(torch.from_numpy(sample_inputs(name, batch=8, seed=1)["image"]))
+
+
+def check_every_layer_matters(model, name):
+    """To first order, an error of 10% in any one layer's weights must be far above the verdict's FP32 limit."""
+    import torch
+
+    output = model(*map(torch.from_numpy, sample_inputs(name).values()))
+    layers = {path: weight for path, weight in model.named_parameters() if weight.ndim > 1}
+    gradients = torch.autograd.grad(
+        (output * torch.randn_like(output)).sum() / output.norm(), list(layers.values())
+    )
+    for (path, weight), gradient in zip(layers.items(), gradients):
+        assert 0.1 * (weight * gradient).norm() > 1e-4, f"{path} hardly changes the output of {name}"
 
 
 def export(name, folder, seeded, exporter):

@@ -262,6 +262,12 @@ CASES |= {
         w=np.linspace(-1, 1, 16 * 27, dtype=np.float16).reshape(16, 3, 3, 3),
         v=np.linspace(0, 1, 30, dtype=np.float16).reshape(6, 5),
     ),
+    "transposes": case(
+        "(float[2,N,19] x) => (y, z) { t = Transpose<perm=[0,2,1]>(x) y = Add(t, b) z = MatMul(w, y) }",
+        *({"N": 35}, {"N": 1}),
+        b=(19, 1),
+        w=(3, 19),
+    ),
     "running_totals": case(
         """(float[N,20] x, int64[3,N] n) => (a, b, c) {
             a = CumSum(x, zero) b = CumSum<exclusive=1,reverse=1>(x, one) c = CumSum(n, one)

@@ -73,6 +73,9 @@ class Interpreted:
     def context(self):
         return self
 
+    def finish(self):
+        pass
+
     def run(self, number, inputs, sizes):
         plan, segment = self.program.plan, self.program.plan.segments[number]
         memory = self.fixed | self._blocks(plan.numbers("scratch", "result", within=segment), sizes)

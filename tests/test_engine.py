@@ -111,6 +111,13 @@ def test_results_are_never_overwritten(engine):
     np.testing.assert_array_equal(first, kept)
 
 
+def test_an_input_that_is_changed_in_place_is_read_again(engine):
+    feeds = CASE.feeds()[0]
+    engine.run(feeds)
+    feeds["x"] += 1
+    assert_close(engine.run(feeds), witness(CASE.proto, feeds))
+
+
 def test_threads_share_an_engine(engine):
     feeds = [random_feeds(CASE.proto, seed, B=1 + seed % 3, S=20 + seed) for seed in range(80)]
     expected = [engine.run(each)["y"] for each in feeds]

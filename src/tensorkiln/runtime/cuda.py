@@ -119,7 +119,7 @@ class _Binding:
     """The inputs, and then the results, lie at the same offsets in device memory and in pinned memory."""
 
     addresses: Mapping[int, int]
-    inputs: dict[int, Array]
+    inputs: dict[int, int]
     results: list[Array]
     input_bytes: int
     result_bytes: int
@@ -131,6 +131,7 @@ class _CudaContext(Context[_Binding]):
         super().__init__(executor.plan)
         self._executor, self._stream = executor, Stream()
         self._memory, self._pinned = Memory(0), PinnedMemory(0)
+        self._uploaded: tuple[_Binding, Sequence[Array | None]] | None = None
 
     def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
         plan = self.plan
@@ -152,7 +153,7 @@ class _CudaContext(Context[_Binding]):
         pinned = self._pinned.bytes
         return _Binding(
             addresses,
-            {plan.blocks[block].number: pinned[offsets[block] :] for block in inputs},
+            {plan.blocks[block].number: offsets[block] for block in inputs},
             [
                 np.ndarray(*form, pinned, offsets[block])
                 for block, form in zip(results, segment.results(sizes))
@@ -165,17 +166,23 @@ class _CudaContext(Context[_Binding]):
     def _graph(self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes) -> Graph:
         return Graph(self._stream, lambda: self._executor.enqueue(steps, addresses, sizes, self._stream))
 
+    def finish(self) -> None:
+        self._uploaded = None
+
     def _upload(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> _Binding:
+        """What a loop's body read in the last trip, and is given again, is still on the device."""
         bound = self.binding(number, sizes)
-        for position, staged in bound.inputs.items():
-            staged[: inputs[position].nbytes] = inputs[position].reshape(-1).view(np.uint8)
-        call(
-            driver.cuMemcpyHtoDAsync,
-            self._memory.address,
-            self._pinned.address,
-            bound.input_bytes,
-            self._stream.handle,
+        before = self._uploaded[1] if self._uploaded and self._uploaded[0] is bound else [None] * len(inputs)
+        new = [(inputs[n], offset) for n, offset in bound.inputs.items() if inputs[n] is not before[n]]
+        for array, offset in new:
+            self._pinned.bytes[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+        spans = (
+            [(0, bound.input_bytes)] if len(new) == len(bound.inputs) else [(at, x.nbytes) for x, at in new]
         )
+        for offset, nbytes in spans:
+            ends = (memory.address + offset for memory in (self._memory, self._pinned))
+            call(driver.cuMemcpyHtoDAsync, *ends, nbytes, self._stream.handle)
+        self._uploaded = None
         return bound
 
     def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
@@ -185,6 +192,7 @@ class _CudaContext(Context[_Binding]):
             ends = (memory.address + bound.input_bytes for memory in (self._pinned, self._memory))
             call(driver.cuMemcpyDtoHAsync, *ends, bound.result_bytes, self._stream.handle)
             self._stream.wait()
+        self._uploaded = (bound, inputs)
         return [staged.copy() for staged in bound.results]
 
     def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:

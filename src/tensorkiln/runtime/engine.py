@@ -74,10 +74,13 @@ class Engine:
         if (sizes := self._sizes.get(shapes)) is None:
             with self._lock:
                 sizes = remember(self._sizes, shapes, self._signature.bind(shapes))
+        context = self.context
         try:
             results = flow.Interpreter(run_segment, arrays, sizes).run(self._plan.body)
         except MemoryError as error:
             raise Error(f"out of memory: {error}\nUse smaller inputs.") from error
+        finally:
+            context.finish()
         # An output may be an input, a piece of one, or another output.
         outputs, seen = {}, set(map(id, arrays))
         for name, result in zip(self._output_names, results):

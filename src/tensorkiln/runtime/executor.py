@@ -50,6 +50,9 @@ class Context(ABC, Generic[B]):
         for cache in self._bound:
             cache.clear()
 
+    def finish(self) -> None:
+        """Ends an inference, after which the caller may change the arrays that it was given."""
+
     @abstractmethod
     def bind(self, segment: Segment, sizes: Sizes) -> B: ...
 

@@ -228,3 +228,8 @@ class Function:
         for _ in range(n.bit_length() - 1):
             rows = [self.shuffle(rows[i], rows[i + n // 2], half) for i in range(n // 2) for half in halves]
         return rows
+
+    def transpose_in_place(self, square: V, vector: V) -> None:
+        lines = [self.address(square, vector, line) for line in range(vector.count)]
+        for turned, line in zip(self.transpose([self.load(line, vector) for line in lines]), lines):
+            self.store(turned, line)

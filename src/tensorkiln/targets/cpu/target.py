@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 
 from tensorkiln.errors import Error
 from tensorkiln.ir.dims import Atom, Sizes
-from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
+from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, stride
 from tensorkiln.ir.types import F32
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
@@ -23,6 +23,7 @@ from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, V
 from tensorkiln.targets.cpu.isa import ISAS, Isa
 from tensorkiln.targets.cpu.loops import Vectorised
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
+from tensorkiln.targets.cpu.transposing import Transposing
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,22 @@ class Cpu:
         if isinstance(stage, Attention):
             return [(Launch(stage, tactic),) for tactic in Blocked.candidates(stage, self.isa, sizes)]
         if isinstance(stage, Loops):
-            return [(Launch(stage, tactic),) for tactic in Vectorised.candidates(stage, self.isa, sizes)]
+            turning = [(Launch(stage, tactic),) for tactic in Transposing.candidates(stage, self.isa, sizes)]
+            return [
+                *turning,
+                *((Launch(stage, tactic),) for tactic in Vectorised.candidates(stage, self.isa, sizes)),
+            ]
         assert isinstance(stage, Contraction)
-        if stage.reduces_rows:
-            product, epilogue = defer_epilogue(stage)
-            return [first + self.candidates(epilogue, sizes)[0] for first in self.candidates(product, sizes)]
+        if not stage.reduces_rows and all(
+            stride(store.offset, stage.axes[2]) in (0, 1, None) for store in stage.stores
+        ):
+            return self._products(stage, sizes)
+        # Stores in another layout, such as a channels-first output, may be better off in a pass of their own.
+        product, epilogue = defer_epilogue(stage)
+        deferred = [first + self.candidates(epilogue, sizes)[0] for first in self._products(product, sizes)]
+        return deferred if stage.reduces_rows else deferred + self._products(stage, sizes)[:1]
+
+    def _products(self, stage: Contraction, sizes: Sizes) -> list[Candidate]:
         if stage.a.dtype != F32:
             return self.candidates(stage.as_loops(), sizes)
         packed = ((tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, sizes))

@@ -1,0 +1,73 @@
+"""The tactic for a map that changes layout: it reads along one axis and writes along another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from tensorkiln.ir import dims
+from tensorkiln.ir.dims import Axis, Dim, Sizes
+from tensorkiln.ir.stage import Loops, stride
+from tensorkiln.ir.types import F32
+from tensorkiln.targets.cpu.emit import FLOAT, Int
+from tensorkiln.targets.cpu.isa import Isa
+from tensorkiln.targets.cpu.spelling import LlvmSpeller
+
+
+@dataclass(frozen=True)
+class Transposing:
+    """A task computes a square with its lanes along axis `reads`, turns it, and stores it along `writes`."""
+
+    reads: int
+    writes: int
+    lanes: int
+
+    @classmethod
+    def candidates(cls, stage: Loops, isa: Isa, sizes: Sizes) -> Iterator[Transposing]:
+        if stage.inner or stage.scatters or any(buffer.dtype != F32 for buffer in stage.writes):
+            return
+        loads = [node.indices[0] for node in stage.nodes if node.op == "load"]
+        long = [
+            (n, axis)
+            for n, axis in enumerate(stage.axes)
+            if dims.resolve(axis.extent, sizes) >= isa.lanes // 2
+        ]
+        reading = [n for n, axis in long if all(stride(offset, axis) in (0, 1) for offset in loads)]
+        writing = [n for n, axis in long if all(stride(store.offset, axis) == 1 for store in stage.stores)]
+        if reading and writing and writing[-1] not in reading:
+            yield cls(reading[-1], writing[-1], isa.lanes)
+
+    def _others(self, stage: Loops) -> list[Axis]:
+        return [axis for number, axis in enumerate(stage.axes) if number not in (self.reads, self.writes)]
+
+    def _extents(self, stage: Loops) -> list[Dim]:
+        squares = (
+            dims.ceildiv(stage.axes[number].extent, self.lanes) for number in (self.writes, self.reads)
+        )
+        return [*(axis.extent for axis in self._others(stage)), *squares]
+
+    def tasks(self, stage: Loops) -> Dim:
+        return dims.product(self._extents(stage))
+
+    def emit(self, stage: Loops, root: LlvmSpeller, task: Int) -> None:
+        f, lanes, reads, writes = root.f, self.lanes, stage.axes[self.reads], stage.axes[self.writes]
+        *point, row, column = root.unflatten(task, self._extents(stage))
+        outer, vector = root.at(dict(zip(self._others(stage), point))), ir.VectorType(FLOAT, lanes)
+        squares = {store.value: f.stack(vector, lanes) for store in stage.stores}
+        with f.loop(0, lanes) as line:
+            # Lines past the end repeat the last, and are masked when they are stored.
+            position = (row * lanes + line).min(outer.position(writes.extent) - 1)
+            scope = outer.at({writes: position}).tail(reads, lanes, column)
+            for value, square in squares.items():
+                f.store(f.splat(scope(value), lanes), f.address(square, vector, line))
+        for square in squares.values():
+            f.transpose_in_place(square, vector)
+        with f.loop(0, (outer.position(reads.extent) - column * lanes).min(lanes)) as line:
+            scope = outer.at({reads: column * lanes + line}).tail(writes, lanes, row)
+            scope.known |= {
+                value: f.load(f.address(square, vector, line), vector) for value, square in squares.items()
+            }
+            for store in stage.stores:
+                scope.store(store)
