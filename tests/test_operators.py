@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 from support import assert_close, graph_of, model, random_feeds, witness
 
@@ -143,6 +144,8 @@ def test_agrees_with_onnx_runtime(proto):
 
 @pytest.mark.parametrize("name", ["bfloat16", *(dtype.name for dtype in (*SMALL_FLOATS, *SMALL_INTEGERS))])
 def test_narrow_types_round_as_ml_dtypes_does(name):
+    if name.startswith("float6") and not hasattr(onnx_ir.DataType, "FLOAT6E2M3"):
+        pytest.skip("this release of onnx-ir has no 6-bit floats")
     code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name))
     proto = model(
         f"(float[N] x) => (y, z) {{ y = Cast<to={code},saturate=0>(x) z = Cast<to=1>(y) }}", opset=25

@@ -44,6 +44,8 @@ def supported(dtype: DType) -> DType:
 
 
 def element_type(code: int) -> DType:
+    if code not in list(onnx_ir.DataType):
+        raise Unsupported(f"element type {code} is unknown to the installed onnx-ir")
     return supported(onnx_ir.DataType(code).numpy())
 
 

@@ -83,6 +83,7 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Value]:
+    choice("mask_index_type", mask_index_type, (0, 1))  # With 0, nothing reads the lengths.
     batch, length = ids.shape
     lookups = [(words, ids), (positions, position_ids or g.iota(length)), (segments, segment_ids)]
     total = functools.reduce(
