@@ -72,6 +72,7 @@ def test_loading_imports_no_compiler(engine, tmp_path):
         "triton",
         "torch",
         "scipy",
+        "ml_dtypes",
         "tensorkiln.compiler",
     }
 
@@ -185,3 +186,12 @@ def test_one_minilm_engine_serves_every_size(target, monkeypatch):
             zip(names, (rng.integers(0, 30522, shape), mask.astype(np.int64), np.zeros(shape, np.int64)))
         )
         assert_close(engine.run(feeds), witness(proto, feeds), 1e-4)
+
+
+def test_a_new_process_loads_an_engine_with_narrow_types(tmp_path):
+    tk.build(model("(float[2] x) => (y) { y = Cast<to=16>(x) }"), "cpu").save(tmp_path / "e")
+    code = """if True:
+        import sys, numpy, tensorkiln
+        y = tensorkiln.load(sys.argv[1]).run({"x": numpy.float32([1.001, -3])})["y"]
+        print(y.dtype, y.astype(float).tolist())"""
+    assert python(code, tmp_path / "e") == "bfloat16 [1.0, -3.0]\n"

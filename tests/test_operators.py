@@ -7,8 +7,8 @@ import pytest
 from support import assert_close, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
+from tensorkiln.ir.narrow import SMALL_FLOATS, SMALL_INTEGERS
 from tensorkiln.ir.reference import evaluate
-from tensorkiln.ir.types import SMALL_FLOATS, SMALL_INTEGERS
 
 IMAGE = "float[2,4,7,6] x"
 TOKENS = "float[2,5,16] x"

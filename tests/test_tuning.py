@@ -66,11 +66,12 @@ def test_simultaneous_and_killed_builds_leave_a_sound_cache(cache, tmp_path):
 
 def hasty(candidate):
     """The same launches, but the product adds up only one tap, which is fast and wrong."""
-    *before, last = candidate
-    return (
-        *before,
-        Launch(last.stage.substituted(Substitution({last.stage.tap: 0}), tap=Axis("t", 1)), last.tactic),
-    )
+
+    def hurried(launch):
+        stage = launch.stage
+        return Launch(stage.substituted(Substitution({stage.tap: 0}), tap=Axis("t", 1)), launch.tactic)
+
+    return tuple(hurried(launch) if isinstance(launch.stage, Contraction) else launch for launch in candidate)
 
 
 class CpuWithWrongTactics(Cpu):

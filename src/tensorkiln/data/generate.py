@@ -7,8 +7,9 @@ import numpy as np
 from tensorkiln.errors import Error
 from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Sizes, Symbol
+from tensorkiln.ir.narrow import SMALL_FLOATS
 from tensorkiln.ir.signature import Signature, TensorSpec
-from tensorkiln.ir.types import BOOL, SMALL_FLOATS, Array, is_float, limits
+from tensorkiln.ir.types import BOOL, Array, is_float, limits
 
 
 def typical_sizes(signature: Signature) -> dict[str, int]:

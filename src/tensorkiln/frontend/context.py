@@ -15,6 +15,7 @@ from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.dims import MAX_SIZE, Dim, Symbol
 from tensorkiln.ir.evaluate import compute, evaluate_values
 from tensorkiln.ir.graph import Value, ancestry
+from tensorkiln.ir.narrow import NARROW
 from tensorkiln.ir.signature import NO_BAD_INDEX, IndexCheck, Requirement
 from tensorkiln.ir.types import I32, I64, Array, DType
 
@@ -38,7 +39,7 @@ def choice(attribute: str, value: T, options: Collection[T]) -> T:
 
 
 def supported(dtype: DType) -> DType:
-    if dtype not in types.SUPPORTED:
+    if not types.is_plain(dtype) and dtype not in NARROW:
         raise Unsupported(f"tensors of type {'string' if dtype.kind in 'OSU' else dtype} are not supported")
     return dtype
 

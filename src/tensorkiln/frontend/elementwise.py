@@ -11,20 +11,9 @@ from tensorkiln.frontend.context import Context, choice, element_type
 from tensorkiln.frontend.registry import lowers, moves
 from tensorkiln.frontend.scopes import Operand
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.narrow import SMALL_FLOATS, SMALL_INTEGERS
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.ir.types import (
-    BOOL,
-    F32,
-    F64,
-    I32,
-    SMALL_FLOATS,
-    SMALL_INTEGERS,
-    U8,
-    DType,
-    is_float,
-    is_signed,
-    limits,
-)
+from tensorkiln.ir.types import BOOL, F32, F64, I32, U8, DType, is_float, is_signed, limits
 
 _SCALAR_FUNCTIONS = {
     "Abs": "abs",

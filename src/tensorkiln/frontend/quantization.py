@@ -6,7 +6,8 @@ from tensorkiln.frontend import elementwise, linear, windows
 from tensorkiln.frontend.context import Context, element_type
 from tensorkiln.frontend.registry import moves
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.types import F32, F64, FLOATS, I32, SMALL_FLOATS, U8, DType, limits
+from tensorkiln.ir.narrow import SMALL_FLOATS
+from tensorkiln.ir.types import F32, F64, I32, U8, DType, is_float, limits
 
 
 def _spread(g: Context, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -38,7 +39,7 @@ def quantize(
     saturate: int = 1,
 ) -> Value:
     dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else U8
-    dividing = element_type(precision) if precision else scale.dtype if scale.dtype in FLOATS else F32
+    dividing = element_type(precision) if precision else scale.dtype if is_float(scale.dtype) else F32
     working = F64 if dividing == F64 else F32
     a, b = (value.cast(dividing).cast(working) for value in (x, _spread(g, scale, x, axis, block_size)))
     return _rounded(
@@ -61,7 +62,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    dtype = element_type(output_dtype) if output_dtype else scale.dtype if scale.dtype in FLOATS else F32
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype if is_float(scale.dtype) else F32
     y = x.cast(F32) if zero is None else x.cast(F32) - _spread(g, zero, x, axis, block_size).cast(F32)
     return (y * _spread(g, scale, x, axis, block_size).cast(F32)).cast(dtype)
 

@@ -16,7 +16,8 @@ from tensorkiln.frontend.context import Context, Unsupported
 from tensorkiln.frontend.scopes import Held, Operand
 from tensorkiln.frontend.source import read_tensor
 from tensorkiln.ir.graph import Origin, Value
-from tensorkiln.ir.types import BF16, F16, F32, Array, is_float, is_plain
+from tensorkiln.ir.narrow import BF16
+from tensorkiln.ir.types import F16, F32, Array, is_float, is_plain
 
 #: Functions may call each other this deeply.
 DEEPEST_CALL = 64

@@ -9,8 +9,9 @@ import numpy as np
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Dim, Sizes, Symbol
 from tensorkiln.ir.expr import Expr, Lookup, Speller
+from tensorkiln.ir.narrow import SMALL_INTEGERS
 from tensorkiln.ir.scalar import COMBINERS, LIBRARY
-from tensorkiln.ir.types import F32, F64, I32, SMALL_INTEGERS, Array, DType, identity_of, is_float, is_plain
+from tensorkiln.ir.types import F32, F64, I32, Array, DType, identity_of, is_float, is_plain
 
 
 def _divide(a: Array, b: Array) -> Any:

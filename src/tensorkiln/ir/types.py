@@ -1,8 +1,8 @@
-"""Element types. They are NumPy's own, with ml_dtypes for the narrow ones."""
+"""Element types. They are NumPy's own, and `narrow` has those of ml_dtypes."""
 
+import importlib
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -16,30 +16,26 @@ U8: DType = np.dtype(np.uint8)
 I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
 F16: DType = np.dtype(np.float16)
-BF16: DType = np.dtype(ml_dtypes.bfloat16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
 
-def _named(names: str) -> tuple[DType, ...]:
-    return tuple(np.dtype(name) for name in names.split())
-
-
-INTEGERS = _named("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
-FLOATS = (F16, BF16, F32, F64)
-#: These are only moved and cast, never computed in. In memory each element has a byte to itself.
-SMALL_INTEGERS = _named("int4 uint4 int2 uint2")
-SMALL_FLOATS = _named(
-    "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float6_e2m3fn float6_e3m2fn float4_e2m1fn"
+_PLAIN_FLOATS = frozenset((F16, F32, F64))
+_PLAIN = frozenset(
+    (BOOL, *_PLAIN_FLOATS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)))
 )
-SUPPORTED = (BOOL, *INTEGERS, *FLOATS, *SMALL_INTEGERS, *SMALL_FLOATS)
 
-_PLAIN = frozenset((BOOL, *INTEGERS, F16, F32, F64))
-_FLOATS = frozenset(FLOATS)
+
+def named(name: str) -> DType:
+    """ml_dtypes is slow to import, so loading an engine does that only if it has a narrow type."""
+    if name not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype in _FLOATS
+    """Whether it is a float that models compute in, unlike the small ones."""
+    return dtype in _PLAIN_FLOATS or dtype.type.__name__ == "bfloat16"
 
 
 def is_signed(dtype: DType) -> bool:
@@ -53,7 +49,9 @@ def is_plain(dtype: DType) -> bool:
 
 def limits(dtype: DType) -> tuple[Number, Number]:
     """The lowest and the highest finite value."""
-    if dtype in (*FLOATS, *SMALL_FLOATS):
+    import ml_dtypes
+
+    if "float" in dtype.name:
         return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
     return (
         (False, True) if dtype == BOOL else (int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max))

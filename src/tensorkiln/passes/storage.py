@@ -10,7 +10,8 @@ import numpy as np
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.types import BF16, F32, I32, SMALL_INTEGERS, Array, DType, Number, is_plain
+from tensorkiln.ir.narrow import BF16, SMALL_INTEGERS
+from tensorkiln.ir.types import F32, I32, Array, DType, Number, is_plain
 from tensorkiln.passes.rewriter import Rewriter
 
 

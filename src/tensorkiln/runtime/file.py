@@ -19,7 +19,7 @@ import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, replacing
-from tensorkiln.ir import dims, flow
+from tensorkiln.ir import dims, flow, types
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.runtime.plan import Block, Code, Plan, Program, Segment, Step, aligned
 
@@ -120,7 +120,7 @@ def read(path: PathLike) -> Program:
             case "array":
                 return np.frombuffer(data, fields["dtype"]).reshape(fields["shape"])
             case "dtype":
-                return np.dtype(fields["name"])
+                return types.named(fields["name"])
             case "sum":
                 return dims.from_terms(fields["terms"])
             case "symbol":
