@@ -39,6 +39,7 @@ MODELS = [
         'y = Resize<mode="linear",coordinate_transformation_mode="align_corners">(x, "", s)',
         s=np.float32([1, 1, 1.5, 0.6]),
     ),
+    row("float[2,40] x", "y = STFT(x, hop, window)", hop=5, window=np.hanning(8).astype(np.float32)),
     row(IMAGE, "y = LRN<size=3>(x)"),
     row(IMAGE, "y, i = MaxPool<kernel_shape=[2,3],pads=[1,1,0,1],storage_order=1>(x)", "y, i"),
     row(

@@ -162,3 +162,11 @@ def test_a_profile_is_checked_at_its_min_opt_and_max():
 def test_generated_indices_span_their_table():
     signature = graph_of(model("(int64[4000] i) => (y) { y = Gather(t, i) }", t=(100, 2))).signature
     assert set(generate(signature, {})["i"]) == set(range(100))
+
+
+def test_zeros_never_pass_because_a_model_is_noisy():
+    # In float32, adding and taking away a large number leaves few of the digits.
+    proto = model("(float[4000] x) => (y) { a = Add(x, large) y = Sub(a, large) }", large=6e6)
+    verdict = verdict_on(proto)
+    assert verdict.passed and 0.1 < verdict.outputs["y"].error < 0.25 and "says little" in note_of(verdict)
+    assert not verdict_on(proto, lambda y: y.fill(0)).passed

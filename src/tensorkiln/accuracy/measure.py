@@ -15,6 +15,8 @@ LEAST_LIMIT = 1e-5
 #: No element may be off by more than this many limits of its own size plus the output's RMS.
 ELEMENT_LIMITS = 20
 
+#: A limit above this is worth a note, since it would let real faults through.
+_LOOSE_LIMIT = 0.05
 #: An axis up to this long may hold different quantities, such as boxes and scores.
 _SHORT_AXIS = 256
 #: A slice with fewer nonzero elements than this says nothing reliable about its own scale.
@@ -80,7 +82,10 @@ def own_limit(truth: Truth) -> float:
     # Where even the evaluator overflows, the engine is not excused: the model is broken there.
     finite = np.where(np.isfinite(truth.own) == np.isfinite(truth.oracle), truth.own, truth.oracle)
     error = relative_error(finite.astype(truth.own.dtype), truth.oracle)
-    return max(10 * error, LEAST_LIMIT) if np.isfinite(error) else LEAST_LIMIT
+    if not np.isfinite(error):
+        return LEAST_LIMIT
+    # An output of zeros has an error of 1, and must not pass just because the model is noisy.
+    return max(min(10 * error, max(2 * error, 0.5)), LEAST_LIMIT)
 
 
 def judge(name: str, found: Array, truth: Truth, max_error: float | None = None) -> Judgement:
@@ -92,10 +97,13 @@ def judge(name: str, found: Array, truth: Truth, max_error: float | None = None)
     error = relative_error(found, truth.oracle)
     if not is_float(found.dtype):
         return _judge_exact(name, found, truth, error, limit)
-    fault = next(_faults(found, truth, error, limit, max_error is not None), "")
-    is_empty = found.size and not np.isfinite(truth.oracle).any()
+    if fault := next(_faults(found, truth, error, limit, max_error is not None), ""):
+        return Judgement(name, error, limit, False, fault)
+    if found.size and not np.isfinite(truth.oracle).any():
+        return Judgement(name, error, limit, True, "the model gives no finite value here")
+    is_loose = max_error is None and limit > _LOOSE_LIMIT
     return Judgement(
-        name, error, limit, not fault, fault or "the model gives no finite value here" * bool(is_empty)
+        name, error, limit, True, "rounding alone moves it so far that this says little" * is_loose
     )
 
 

@@ -22,6 +22,9 @@ def dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
+    g.require(
+        dims.minimum(x.shape[-1] - 1, 2 - x.shape[-1]), "the last axis must have size 1 or 2", x.shape[-1]
+    )
     (number,) = g.sizes(axis if isinstance(axis, Value) else [axis])
     size = sum(flag * n for flag, n in zip(g.chosen([number], x.rank)[0], x.shape))
     to_real = inverse and onesided
@@ -45,6 +48,8 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Value:
+    # PyTorch leaves out the last axis of a real signal.
+    signal = g.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
     (hop,), size = g.extents(step), signal.shape[1]
     count = g.extents(length)[0] if length else window.size if window else size
     g.require(
