@@ -123,5 +123,6 @@ def _objection(
             with suppress(Error):
                 if node := first_disagreement(model, graph, feeds):
                     message += f", first at {node}"
-            return f"{message}\nOne of them misreads the model, so this engine cannot be vouched for.", True
+            advice = "Either one of them misreads the model or rounding decides it, so no engine can be vouched for."
+            return f"{message}\n{advice}", True
     return None
