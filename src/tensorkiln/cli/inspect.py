@@ -59,7 +59,7 @@ def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, 
 
 
 def _show_model(source: str) -> None:
-    from tensorkiln.frontend.source import read_model
+    from tensorkiln.frontend.source import read_model, true_inputs
 
     model = read_model(source).parsed()
     graph = model.graph
@@ -68,8 +68,7 @@ def _show_model(source: str) -> None:
         "opsets",
         ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()),
     )
-    inputs = [tensor for tensor in graph.inputs if tensor.name not in graph.initializers]
-    for label, tensors in (("inputs", inputs), ("outputs", list(graph.outputs))):
+    for label, tensors in (("inputs", true_inputs(graph)), ("outputs", list(graph.outputs))):
         lines = (f"'{t.name}' {t.dtype.name.lower() if t.dtype else '?'}{t.shape or ''}" for t in tensors)
         output.field(label, "\n".join(map(output.printable, lines)))
     output.field("weights", f"{len(graph.initializers)} tensors")

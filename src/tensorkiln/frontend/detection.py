@@ -44,24 +44,14 @@ def _detections(
     """
     batch, count, classes = scores.shape
     pairs = count * classes
-    # Either way, the selected indices flatten to a position in [batch, class, box].
-    by_class, ranked = (
-        g.move_axis(boxes + g.literal(np.array([0, 0, margin, margin]), boxes.dtype), 2, 1),
-        g.move_axis(scores, 2, 1),
-    )
-    lists, kinds, length = (
-        (batch, classes, count)
-        if boxes.shape[2] == 1 and not together
-        else (batch, 1, pairs)
-        if together
-        else (batch * classes, 1, count)
-    )
-    compared = g.reshape(
-        by_class
-        if kinds == classes and boxes.shape[2] == 1
-        else g.broadcast(by_class, (batch, classes, count, 4)),
-        (lists, length, 4),
-    )
+    by_class = g.move_axis(boxes + g.literal(np.array([0, 0, margin, margin]), boxes.dtype), 2, 1)
+    ranked = g.move_axis(scores, 2, 1)
+    # However the boxes are put into lists, the selected indices flatten to a position in [batch, class, box].
+    lists, kinds, length = batch, classes, count
+    if together or boxes.shape[2] != 1:
+        by_class = g.broadcast(by_class, (batch, classes, count, 4))
+        lists, kinds, length = (batch, 1, pairs) if together else (batch * classes, 1, count)
+    compared = g.reshape(by_class, (lists, length, 4))
     limits = (g.fill(most, I64), g.fill(overlap, F32), g.fill(least, F32))
     selected = non_max_suppression(g, compared, g.reshape(ranked, (lists, kinds, length)), *limits)
     first, second, third = (g.reshape(g.narrow(selected, 1, n, 1), selected.shape[:1]) for n in range(3))

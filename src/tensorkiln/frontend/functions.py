@@ -1,6 +1,6 @@
 """Finding what an operator means: a lowering, a function of the model, or the body that ONNX defines for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -44,8 +44,16 @@ _TEXT = (
 )
 
 
+def _canonical(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
 def domain_of(node: onnx_ir.Node) -> str:
-    return "" if node.domain == "ai.onnx" else node.domain
+    return _canonical(node.domain)
+
+
+def opsets_of(owner: onnx_ir.Model | onnx_ir.Function) -> dict[str, int]:
+    return {_canonical(domain): version for domain, version in owner.opset_imports.items()}
 
 
 def full_name(node: onnx_ir.Node) -> str:
@@ -55,6 +63,12 @@ def full_name(node: onnx_ir.Node) -> str:
 def refusal(name: str) -> str | None:
     """The kind of work that an operator is for, if that is one which we leave to others."""
     return "text and files" if name in _TEXT else _REFUSED_DOMAINS.get(name.rpartition(".")[0])
+
+
+def check_attributes(names: Iterable[str], is_known: Callable[[str], bool]) -> None:
+    for name in names:
+        if not is_known(name):
+            raise Unsupported(f"the attribute '{name}' is not supported")
 
 
 def schema_with_body(domain: str, op_type: str, opset: int) -> Schema | None:
@@ -73,8 +87,7 @@ def standard_body(
     given: Mapping[str, onnx_ir.Attr],
 ) -> tuple[onnx_ir.Function, dict[str, onnx_ir.Attr]]:
     """The operator's definition for these operands, and its attributes with their defaults."""
-    if unknown := sorted(given.keys() - schema.attributes.keys()):
-        raise Unsupported(f"the attribute '{unknown[0]}' is not supported")
+    check_attributes(given, lambda name: name in schema.attributes)
     defaults = (a.default_value for a in schema.attributes.values() if a.default_value.type)
     attributes = {a.name: onnx_ir.serde.deserialize_attribute(a) for a in defaults} | dict(given)
     if schema.has_context_dependent_function:

@@ -12,7 +12,7 @@ from tensorkiln.frontend import functions, registry, scopes
 from tensorkiln.frontend.context import Context, Unsupported, element_type
 from tensorkiln.frontend.profiles import Declared, covering, input_shapes
 from tensorkiln.frontend.scopes import Form, Held, Operand
-from tensorkiln.frontend.source import Model
+from tensorkiln.frontend.source import Model, true_inputs
 from tensorkiln.frontend.walker import Walker
 from tensorkiln.ir import dims, flow, host
 from tensorkiln.ir.builder import collector_paused
@@ -31,8 +31,7 @@ def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
     model = source.parsed()
     origins = _origins(model)
     _check_operators(source.label, model, origins)
-    # Old models list every weight as an input too.
-    tensors = {t.name or "": t for t in model.graph.inputs if t.name not in model.graph.initializers}
+    tensors = {tensor.name or "": tensor for tensor in true_inputs(model.graph)}
     declared = {name: _declared(tensor.shape) for name, tensor in tensors.items()}
     shapes = [
         input_shapes(declared, profile, f"@{n}" * (len(profiles) > 1))
@@ -83,9 +82,7 @@ def _origins(model: onnx_ir.Model) -> dict[onnx_ir.Node, Origin]:
 
 
 def _check_operators(label: str, model: onnx_ir.Model, origins: Mapping[onnx_ir.Node, Origin]) -> None:
-    opsets = {
-        "" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()
-    }
+    opsets = functions.opsets_of(model)
     missing: dict[str, list[str]] = defaultdict(list)
     for node, origin in origins.items():
         name, domain = functions.full_name(node), functions.domain_of(node)

@@ -34,6 +34,11 @@ class Model:
         return model
 
 
+def true_inputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
+    """Old models list every weight as an input too."""
+    return [tensor for tensor in graph.inputs if tensor.name not in graph.initializers]
+
+
 def _root_cause(error: BaseException) -> BaseException:
     while error.__cause__:
         error = error.__cause__

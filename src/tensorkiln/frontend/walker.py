@@ -14,7 +14,7 @@ from tensorkiln.errors import Error
 from tensorkiln.frontend import functions, registry, scopes
 from tensorkiln.frontend.context import Context, Unsupported
 from tensorkiln.frontend.scopes import Held, Operand
-from tensorkiln.frontend.source import read_tensor
+from tensorkiln.frontend.source import read_tensor, true_inputs
 from tensorkiln.ir.graph import Origin, Value
 from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.types import F16, F32, Array, is_float, is_plain
@@ -57,10 +57,8 @@ class Walker:
         self._readings_left = READINGS_ALLOWED + READINGS_PER_NODE * len(origins)
 
     def run_model(self, inputs: Mapping[onnx_ir.Value, Operand]) -> list[Operand]:
-        opsets = {"" if domain == "ai.onnx" else domain: n for domain, n in self._model.opset_imports.items()}
-        return self._run(
-            list(self._model.graph), self._model.graph.outputs, Frame(ChainMap(dict(inputs)), opsets, {})
-        )
+        frame = Frame(ChainMap(dict(inputs)), functions.opsets_of(self._model), {})
+        return self._run(list(self._model.graph), self._model.graph.outputs, frame)
 
     def _run(
         self, nodes: Sequence[onnx_ir.Node], outputs: Sequence[onnx_ir.Value], frame: Frame
@@ -138,8 +136,7 @@ class Walker:
         opset = frame.opsets.get(domain, 1)
         if local := self._model.functions.get(node.op_identifier()):
             defaults = {name: a for name, a in local.attributes.items() if a.value is not None}
-            if unknown := sorted(attributes.keys() - local.attributes.keys()):
-                raise Unsupported(f"the attribute '{unknown[0]}' is not supported")
+            functions.check_attributes(attributes, lambda name: name in local.attributes)
             return self._call(local, node, operands, defaults | attributes, frame)
         if lowering := registry.find(functions.full_name(node), opset):
             return self._apply(lowering, operands, {n: self._plain(a, frame) for n, a in attributes.items()})
@@ -158,7 +155,10 @@ class Walker:
     ) -> list[Operand]:
         if frame.depth >= DEEPEST_CALL:
             raise Unsupported(f"functions call each other more than {DEEPEST_CALL} deep")
-        opsets, caller = {**frame.opsets, **function.opset_imports}, frame.caller or self._origins[node]
+        opsets, caller = (
+            {**frame.opsets, **functions.opsets_of(function)},
+            frame.caller or self._origins[node],
+        )
         inner = Frame(ChainMap(), opsets, attributes, caller, frame.depth + 1).with_values(
             function.inputs, operands
         )
@@ -168,7 +168,7 @@ class Walker:
         """A subgraph becomes a function from its operands to its results."""
         if attribute.type == onnx_ir.AttributeType.GRAPH:
             graph = attribute.as_graph()
-            inputs = [tensor for tensor in graph.inputs if tensor.name not in graph.initializers]
+            inputs = true_inputs(graph)
             return lambda *operands: self._run(
                 list(graph), graph.outputs, frame.with_values(inputs, operands)
             )
@@ -181,8 +181,7 @@ class Walker:
     def _apply(
         self, lowering: registry.Lowering, operands: list[Operand], attributes: Mapping[str, Any]
     ) -> list[Operand]:
-        if unknown := [name for name in attributes if not lowering.takes(name)]:
-            raise Unsupported(f"the attribute '{unknown[0]}' is not supported")
+        functions.check_attributes(attributes, lowering.takes)
         while operands and operands[-1] is None:
             operands.pop()
         narrow, names = None, self.g.output_names
