@@ -217,3 +217,13 @@ def test_a_size_from_shapes_cuts_no_fusion():
 def test_squeeze_with_no_axes_follows_the_sizes_that_come():
     proto = model("(float[N,1,M] x) => (y) { s = Squeeze(x) y = Neg(s) }")
     check(proto, "cpu", *({"x": X[:n, None, :m]} for n, m in ((3, 4), (1, 4), (3, 1), (1, 1))))
+
+
+@pytest.mark.parametrize("step", [2**38, -(2**38)])
+def test_a_range_whose_ends_come_from_data_and_lie_far_apart(step):
+    engine = tk.build(
+        model("(int64 start, int64 limit) => (y) { y = Range(start, limit, step) }", step=step), "cpu"
+    )
+    for start, limit in ((5, 2**40 + 6), (2**40, -3), (7, 7)):
+        found = engine.run({"start": np.array(start), "limit": np.array(limit)})["y"]
+        assert found.tolist() == list(range(start, limit, step))

@@ -50,10 +50,13 @@ def range_of(g: Context, start: Value, limit: Value, delta: Value, *, stash_type
     working = F32 if is_float(start.dtype) and start.dtype.itemsize < 4 else start.dtype
     first, last, step = (g.scalar(x).cast(working) for x in (start, limit, delta))
     if step.number and not is_float(working):
-        stride = int(step.number)
-        count = dims.ceildiv(
-            g.sizes(last.cast(I64) - first.cast(I64))[0] * (stride // abs(stride)), abs(stride)
-        )
+        stride = abs(int(step.number))
+        span = (last.cast(I64) - first.cast(I64)) * (1 if step.number > 0 else -1)
+        # The host clamps what it reads to the largest size, so a span from data is divided first.
+        if g.known(span) is None:
+            (count,) = g.sizes((span + (stride - 1)) / stride)
+        else:
+            count = dims.ceildiv(g.sizes(span)[0], stride)
     else:
         (count,) = g.sizes(((last.cast(F64) - first.cast(F64)) / step.cast(F64)).apply("ceil"))
     (count,) = g.extents([dims.maximum(count, 0)])
