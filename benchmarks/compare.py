@@ -59,12 +59,16 @@ def ours(name, path, feeds, args):
     return output, timer
 
 
-def onnxruntime(name, path, feeds, args):
+def onnxruntime_session(path):
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = thread_count()
-    session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime(name, path, feeds, args):
+    session = onnxruntime_session(path)
     return on_the_host(lambda: session.run(None, feeds)[0])
 
 

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from support import compiled
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.scalar import LIBRARY
@@ -41,8 +42,17 @@ class InterpretedCuda(Cuda):
             yield Code(launch.digest, b"")
 
 
+def interpreted(proto, precision="fp32", pick=0, **options):
+    target = InterpretedCuda(pick)
+    engine = compiled(proto, target, precision, **options)
+    engine.executor = Interpreted(engine.program, target)
+    return engine
+
+
 class Interpreted:
     """Stands in for an executor and its context."""
+
+    flags = np.zeros(0)
 
     def __init__(self, program, target):
         self.program, self.sources, plan = program, target.sources, program.plan
@@ -70,6 +80,9 @@ class Interpreted:
         ]
         return _worker().submit(_interpret, launches, memory).result()
 
+    def raised_flag(self):
+        return self._raised
+
     def context(self):
         return self
 
@@ -80,7 +93,9 @@ class Interpreted:
         plan, segment = self.program.plan, self.program.plan.segments[number]
         memory = self.fixed | self._blocks(plan.numbers("scratch", "result", within=segment), sizes)
         memory |= {n: inputs[plan.blocks[n].number] for n in plan.numbers("input", within=segment)}
-        memory = self._launch(segment.steps, memory, sizes)
+        flags = plan.numbers("flag", within=segment)
+        memory = self._launch(segment.steps, memory | {n: np.zeros(1, np.uint8) for n in flags}, sizes)
+        self._raised = next((plan.blocks[n].number for n in flags if memory[n].any()), None)
         results = (memory[n] for n in plan.numbers("result", within=segment))
         return [
             raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, segment.results(sizes))

@@ -5,11 +5,11 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
-from tensorkiln.compiler import compile_graph
+from tensorkiln.accuracy.measure import relative_error
+from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
-from tensorkiln.runtime.engine import Engine
 
 
 def model(text, opset=18, **weights):
@@ -56,10 +56,9 @@ def witness(proto, feeds):
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
 
 
-def compiled(proto, target, precision="fp32"):
+def compiled(proto, target, precision="fp32", **options):
     """An engine for a target object, such as one that offers only one of its candidates."""
-    config = BuildConfig.parse(None, precision, None)
-    return Engine(compile_graph(graph_of(proto), target, config, lambda *progress: None))
+    return Build(graph_of(proto), target, BuildConfig.parse(None, precision, None, **options)).engine
 
 
 def assert_close(found, expected, tolerance=2e-5):
@@ -75,3 +74,9 @@ def assert_close(found, expected, tolerance=2e-5):
             np.testing.assert_allclose(got, want, limit, limit * rms, err_msg=name)
         else:
             np.testing.assert_array_equal(got, want, name)
+
+
+def error_of(engine, proto, feeds):
+    """The worst relative error of any output, against ONNX Runtime."""
+    found = engine.run(feeds)
+    return max(relative_error(found[name], expected) for name, expected in witness(proto, feeds).items())

@@ -120,7 +120,7 @@ def test_a_bad_inputs_file(refusal):
     assert "No such file" in refusal("run", "good.onnx", "--load-inputs", "absent.npz")
     assert "not an .npz file" in refusal("run", "good.onnx", "--load-inputs", "good.onnx")
     np.savez("pickled.npz", x=np.array([{}], object))
-    assert "not an .npz file of plain arrays" in refusal("run", "good.onnx", "--load-inputs", "pickled.npz")
+    assert "of plain arrays" in refusal("run", "good.onnx", "--load-inputs", "pickled.npz")
 
 
 def test_wrong_shapes_to_build_for(refusal):
@@ -172,7 +172,7 @@ def test_cuda_without_the_extra(refusal, monkeypatch, caplog):
 
 def test_unknown_options(refusal):
     assert "unknown target" in refusal("run", "good.onnx", "--target", "tpu")
-    assert "fp16 is not available on cpu" in refusal("run", "good.onnx", "--target", "cpu", "--fp16")
+    assert "fp8 is not available on cpu" in refusal("run", "good.onnx", "--target", "cpu", "--fp8")
     with pytest.raises(tk.Error, match="precision 'fp12'"):
         tk.build(GOOD, precision="fp12")
 

@@ -2,20 +2,18 @@
 
 from collections import Counter
 
-import numpy as np
 import pytest
-from cases import CASES, LAYER_NORM, STRAIGHT
+from cases import CASES
 from support import assert_close, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.reference import evaluate
-from tensorkiln.ir.types import F16, F32
 from tensorkiln.passes import composites, simplify
-from tensorkiln.passes.pipeline import optimise
+from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.passes.rewriter import rewrite
 from tensorkiln.schedule.kernels import schedule
+from tensorkiln.targets.cpu.target import Cpu
 
 
 def census(graph):
@@ -24,7 +22,7 @@ def census(graph):
 
 def kernels_of(proto, shapes=None):
     """The ONNX operators of each kernel that runs for an inference."""
-    kernels = schedule(optimise(graph_of(proto, shapes)))[1]
+    kernels = schedule(specialise(optimise(graph_of(proto, shapes)), Cpu.named(None).abilities))[1]
     return [[origin.op_type for origin in k.origins] for k in kernels if not k.stage.writes[0].static]
 
 
@@ -111,22 +109,6 @@ def test_patches_become_tokens_without_a_copy():
     ]
 
 
-@pytest.mark.parametrize("name", STRAIGHT)
-def test_fp16_narrows_only_the_operands_of_products(name):
-    for value in optimise(graph_of(CASES[name].proto), frozenset(["fp16"])).values:
-        if isinstance(value.op, p.MatMul | p.Conv | p.Attention) and value.dtype == F32 and not value.static:
-            assert {x.dtype for x in value.inputs[:2]} == {F16}
-        if value.dtype == F16:
-            assert value.fn in (None, "cast") and not isinstance(value.op, p.Reduce)
-
-
-def test_fp16_leaves_a_residual_stream_wide():
-    text = f"(float[3,16] h) => (z) {{ {LAYER_NORM} m = MatMul(y, w) z = Add(h, m) }}"
-    proto = model(text, opset=13, w=(16, 16), gamma=(16,), beta=(16,), two=2.0, epsilon=1e-5)
-    feeds = {"h": random_feeds(proto)["h"] * np.float32(1e6)}
-    assert_close(evaluate(optimise(graph_of(proto), frozenset(["fp16"])), feeds), witness(proto, feeds))
-
-
 def chain(length):
     nodes = " ".join(f"m{i} = MatMul(x{i}, w) x{i + 1} = Tanh(m{i})" for i in range(length))
     return model(f"(float[N,64] x0) => (x{length}) {{ {nodes} }}", w=(64, 64))
@@ -144,13 +126,3 @@ def test_a_long_chain_of_maps_neither_recurses_nor_makes_one_huge_kernel():
     engine = tk.build(proto, "cpu")
     assert 20 < len(engine.program.plan.steps) < 100
     assert_close(engine.run(feeds), witness(proto, feeds), 1e-3)
-
-
-def test_a_float16_model_keeps_float16_products_where_the_target_has_them():
-    graph = optimise(graph_of(CASES["conv_float16"].proto), multiplies_fp16=True)
-    assert [value.inputs[0].dtype for value in graph.values if isinstance(value.op, p.Conv | p.MatMul)] == [
-        F16,
-        F16,
-    ]
-    untouched = optimise(graph_of(CASES["conv3x3"].proto), multiplies_fp16=True)
-    assert all(value.dtype != F16 for value in untouched.values)

@@ -2,12 +2,12 @@
 
 import pytest
 from cases import CASES, STRAIGHT
-from interpreter import Interpreted, InterpretedCuda
+from interpreter import InterpretedCuda, interpreted
 from support import assert_close, compiled, graph_of, witness
 
 import tensorkiln as tk
 from tensorkiln.ir.reference import evaluate
-from tensorkiln.passes.pipeline import optimise
+from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.runtime import host
 from tensorkiln.targets.choice import choose_target
 from tensorkiln.targets.cpu.target import Cpu
@@ -16,7 +16,7 @@ every_case = pytest.mark.parametrize("name", CASES)
 products = pytest.mark.parametrize(
     "name", [n for n in CASES if n.startswith(("conv", "matmul", "att", "res"))]
 )
-TOLERANCE = {"fp32": 2e-5, "fp16": 1e-2}
+TOLERANCE = {"fp32": 2e-5, "tf32": 1e-2, "fp16": 1e-2, "bf16": 6e-2}
 
 
 def check(run, name, precision="fp32"):
@@ -42,7 +42,7 @@ def test_evaluator(name):
 
 @pytest.mark.parametrize("name", STRAIGHT)
 def test_passes_keep_the_meaning(name):
-    graph = optimise(graph_of(CASES[name].proto), channel_alignment=4)
+    graph = specialise(optimise(graph_of(CASES[name].proto)), InterpretedCuda().abilities)
     check(lambda feeds: evaluate(graph, feeds), name)
 
 
@@ -59,21 +59,22 @@ def test_cpu_with_the_least_likely_tactics(name):
     check(compiled(CASES[name].proto, LastChoiceCpu.named(None)).run, name)
 
 
-def interpreted(name, precision, pick):
-    target = InterpretedCuda(pick)
-    engine = compiled(CASES[name].proto, target, precision)
-    engine.executor = Interpreted(engine.program, target)
-    return engine
+@products
+@pytest.mark.parametrize(("isa", "precision"), [("avx512bf16", "bf16"), ("avx2", "bf16"), ("avx2", "fp16")])
+def test_cpu_in_16_bits(name, isa, precision):
+    if host.missing_features(isa):
+        pytest.skip(f"this CPU has no {isa}")
+    check(tk.build(CASES[name].proto, f"cpu:{isa}", precision).run, name, precision)
 
 
 @every_case
 def test_cuda_in_the_interpreter(name):
-    check(interpreted(name, "fp32", 0).run, name)
+    check(interpreted(CASES[name].proto).run, name)
 
 
 @products
 def test_cuda_fp16_in_the_interpreter(name):
-    check(interpreted(name, "fp16", 3).run, name, "fp16")
+    check(interpreted(CASES[name].proto, "fp16", 3).run, name, "fp16")
 
 
 @pytest.mark.slow
@@ -81,6 +82,13 @@ def test_cuda_fp16_in_the_interpreter(name):
 def test_cuda_compiles_without_a_gpu(name):
     engine = tk.build(CASES[name].proto, "cuda:sm_90", "fp16")
     assert all(code.binary.startswith(b"\x7fELF") for code in engine.program.code)
+
+
+@pytest.mark.device
+@products
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_other_types_on_the_device(name, precision):
+    check(compiled(CASES[name].proto, choose_target("cuda"), precision).run, name, precision)
 
 
 @pytest.mark.device

@@ -13,7 +13,6 @@ from tensorkiln.frontend import registry
 from tensorkiln.frontend.source import read_model
 from tensorkiln.ir.reference import evaluate
 from tensorkiln.ir.sizing import unmet
-from tensorkiln.passes.pipeline import optimise
 
 FP16_LIMIT = 0.02
 
@@ -33,8 +32,7 @@ def verdict_on(proto, tamper=None, run=None, max_error=None, data=None):
 
 
 def in_fp16(proto):
-    graph = optimise(graph_of(proto), frozenset(["fp16"]))
-    return lambda feeds: evaluate(graph, feeds)
+    return tk.build(proto, "cpu", "fp16").run
 
 
 def note_of(verdict):

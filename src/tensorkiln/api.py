@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tensorkiln.config import BuildConfig, Shapes
+from tensorkiln.config import DEFAULT_CALIBRATION, BuildConfig, Precision, Shapes
+from tensorkiln.errors import Error
 from tensorkiln.files import PathLike
 from tensorkiln.runtime import file
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from tensorkiln.data.samples import Data
     from tensorkiln.frontend.source import ModelSource
     from tensorkiln.tuning.contest import Progress
 
@@ -18,9 +20,14 @@ if TYPE_CHECKING:
 def build(
     model: ModelSource,
     target: str | None = None,
-    precision: str = "fp32",
+    precision: Precision = "fp32",
     shapes: Shapes | Sequence[Shapes] | None = None,
     *,
+    data: Data | None = None,
+    max_error: float | None = None,
+    layer_precisions: Mapping[str, str] | None = None,
+    calibration_method: str = DEFAULT_CALIBRATION,
+    calibration_cache: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Compiles an ONNX model.
@@ -28,24 +35,50 @@ def build(
     model: a path, "hf:OWNER/REPO/FILE", bytes or a ModelProto.
     target: "cpu", "cuda", or one kind of them such as "cpu:avx2" or "cuda:sm_87". By default, the GPU if
         there is one.
-    precision: "fp32", or "fp16" on CUDA.
+    precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8"; several joined by "+"; "auto"; or a precision
+        plan, as a path or an object.
     shapes: by input name, a shape or (min, opt, max). A dynamic dimension that is not given takes any size.
         A list of such dicts gives several profiles, each with kernels tuned for it.
+    data: sample inputs, as dicts of arrays or as paths. They calibrate the engine and check its error.
+    max_error: the budget for relative error. By default 0.02, or 0.05 with 8 bits.
+    layer_precisions: a type for each node's name or pattern. A later entry overrides an earlier one.
+    calibration_method: "minmax", "percentile", "entropy" or "mse".
+    calibration_cache: a file in TensorRT's format, which is read if it exists and written if not.
     progress: called with the name of a phase, how much of it is done, and how much there is.
     """
-    from tensorkiln.compiler import compile_graph
+    from tensorkiln.building import Build
     from tensorkiln.frontend.importer import import_model
     from tensorkiln.frontend.source import read_model
     from tensorkiln.targets.choice import choose_target
 
-    config = BuildConfig.parse(target, precision, shapes)
+    config = BuildConfig.parse(
+        target, precision, shapes, max_error, layer_precisions, calibration_method, calibration_cache
+    )
     chosen = choose_target(config.target)
     graph = import_model(read_model(model), config.profiles)
-    return Engine(compile_graph(graph, chosen, config, progress or (lambda phase, done, total: None)))
+    return Build(graph, chosen, config, data, progress or (lambda phase, done, total: None)).engine
+
+
+def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> None:
+    """Writes the model with the INT8 layers of a precision plan as Q/DQ nodes, which other runtimes can run."""
+    from tensorkiln.building import Build
+    from tensorkiln.frontend.importer import import_model
+    from tensorkiln.frontend.source import read_model
+    from tensorkiln.targets.choice import choose_target
+
+    source = read_model(model)
+    Build(import_model(source), choose_target("cpu"), BuildConfig.parse(None, plan, None)).export(
+        source, path
+    )
 
 
 def load(path: PathLike) -> Engine:
     """Opens an engine file and makes it ready to run. It holds machine code: trust it as you would a program."""
     engine = Engine(file.read(path))
+    if engine.program.plan.invented_ranges:
+        raise Error(
+            f"{path} was calibrated on generated inputs, so it is good for timing only\n"
+            "Build it again with sample data, or with a calibration cache."
+        )
     engine.executor  # noqa: B018
     return engine

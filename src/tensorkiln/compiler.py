@@ -1,49 +1,75 @@
 """The pipeline from an imported graph to a program."""
 
-from tensorkiln.config import BuildConfig
-from tensorkiln.errors import Error
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
 from tensorkiln.ir.builder import collector_paused
 from tensorkiln.ir.evaluate import evaluate_values
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.partition import Partition
-from tensorkiln.ir.primitives import Input, Weight
-from tensorkiln.passes.pipeline import optimise
+from tensorkiln.ir.partition import Partition, Piece
+from tensorkiln.ir.primitives import Input, Watch, Weight
+from tensorkiln.ir.signature import TensorSpec
+from tensorkiln.ir.types import DType
+from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.runtime.plan import Program
 from tensorkiln.schedule.fusion import is_stored_data
 from tensorkiln.schedule.kernels import schedule
 from tensorkiln.schedule.limits import check_limits
-from tensorkiln.targets.base import Target
 from tensorkiln.targets.linking import Linker, Placed, Tensor
-from tensorkiln.tuning.contest import Progress, Tuner
+from tensorkiln.tuning.contest import Tuner
 
 
-def compile_graph(graph: Graph, target: Target, config: BuildConfig, progress: Progress) -> Program:
-    if config.permitted and not target.multiplies_fp16:
-        raise Error(
-            f"{config.precision} is not available on {target.name}\nBuild in fp32, or for a cuda target."
+class Compiler:
+    """`graphs` are the model's straight runs, optimised. `program` compiles those, or variants of them.
+
+    `taps` chooses values of each run to be returned as well, and `kind_of` keeps products from being merged.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        tuner: Tuner,
+        kind_of: Callable[[Value], Hashable] = lambda product: None,
+        taps: Callable[[Piece], Mapping[str, Value]] = lambda piece: {},
+    ) -> None:
+        self.graph, self.tuner, self.partition = graph, tuner, Partition(graph)
+        self.graphs: list[Graph] = []
+        # Narrow types reach the kernels as bits, and are returned as what they were.
+        self._types: list[dict[tuple[bool, str], DType]] = []
+        for done, piece in enumerate(self.partition.pieces):
+            tuner.progress("optimising the graph", done, len(self.partition.pieces))
+            with collector_paused():
+                plain = piece.as_graph(taps(piece))
+                self.graphs.append(optimise(plain, kind_of))
+            results = ((False, plain.outputs), (True, plain.taps))
+            self._types.append({(kind, n): y.dtype for kind, named in results for n, y in named.items()})
+
+    def program(self, graphs: Sequence[Graph], thorough: bool = True) -> Program:
+        """Unless it is `thorough`, no tactics are timed."""
+        tuner, target, segments = self.tuner, self.tuner.target, []
+        for graph in graphs:
+            with collector_paused():
+                graph, kernels = schedule(specialise(graph, target.abilities))
+            segments.append((graph, kernels, check_limits(kernels, target.largest_buffer)))
+            tuner.enter(kernels, graph.requirements)
+        winners = tuner.choose(thorough)
+
+        stored = [v for _, kernels, _ in segments for k in kernels for v in k.values if _is_in_the_file(v)]
+        names = (value.op.name if isinstance(value.op, Weight) else "" for value in stored)
+        linker = Linker(
+            tuner.code, dict(zip(map(_identity, stored), zip(names, evaluate_values(stored, {}, {}))))
         )
-    partition, tuner, segments = Partition(graph), Tuner(target, progress), []
-    for done, piece in enumerate(partition.pieces):
-        progress("optimising the graph", done, len(partition.pieces))
-        with collector_paused():
-            plain = piece.as_graph()
-            optimised, kernels = schedule(
-                optimise(plain, config.permitted, target.channel_alignment, target.multiplies_fp16)
+        for (graph, kernels, limits), types in zip(segments, self._types):
+            placed = [
+                Placed(winners[k.stage], list(map(_identity, k.values)), k.origins, k.precision, k.why)
+                for k in kernels
+            ]
+            outputs, taps = (
+                [TensorSpec(n, types.get((kind, n), y.dtype), y.shape) for n, y in named.items()]
+                for kind, named in ((False, graph.outputs), (True, graph.taps))
             )
-        segments.append((plain, optimised, kernels, check_limits(kernels, target.largest_buffer)))
-        tuner.enter(kernels, plain.requirements)
-    winners = tuner.choose()
-
-    stored = [v for _, optimised, _, _ in segments for v in optimised.values if _is_in_the_file(v)]
-    names = (value.op.name if isinstance(value.op, Weight) else "" for value in stored)
-    linker = Linker(
-        tuner.code, dict(zip(map(_identity, stored), zip(names, evaluate_values(stored, {}, {}))))
-    )
-    for plain, optimised, kernels, limits in segments:
-        placed = [Placed(winners[k.stage], list(map(_identity, k.values)), k.origins) for k in kernels]
-        inputs, checks = list(optimised.inputs.values()), list(optimised.checks)
-        linker.add_segment(placed, inputs, optimised.roots, checks, plain.signature.outputs, limits)
-    return linker.program(target.name, config.precision, graph.signature, partition.body, tuner.driver)
+            inputs, results = list(graph.inputs.values()), [*graph.roots, *graph.taps.values()]
+            linker.add_segment(placed, inputs, results, list(graph.checks), outputs, limits, taps)
+        return linker.program(target.name, self.graph.signature, self.partition.body, tuner.driver)
 
 
 def _is_in_the_file(value: Value) -> bool:
@@ -53,4 +79,4 @@ def _is_in_the_file(value: Value) -> bool:
 
 def _identity(value: Value) -> Tensor:
     """Segments that use the same weight share it."""
-    return value.op if isinstance(value.op, Weight) else value
+    return value.op if isinstance(value.op, Weight | Watch) and not value.inputs else value

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error
+from tensorkiln.files import PathLike
 from tensorkiln.ir.dims import MAX_SIZE
+from tensorkiln.ir.types import PRECISIONS, DType
+from tensorkiln.precision_plan import PrecisionPlan
 
-PRECISIONS = ("fp32", "fp16")
+EIGHT_BITS = ("fp8", "int8")
+CALIBRATION_METHODS = ("minmax", "percentile", "entropy", "mse")
+DEFAULT_CALIBRATION = "minmax"
+#: Other names for the types, as Polygraphy spells them.
+_SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8": "fp8"}
 
 
 class ShapeRange(NamedTuple):
@@ -43,20 +54,54 @@ Profile = Mapping[str, ShapeRange]
 Shapes = Mapping[str, Sequence[Any]]
 
 
+#: The name of a type, several joined by "+", "auto", or a precision plan.
+Precision = str | os.PathLike[str] | PrecisionPlan | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a target offers: how fast it multiplies in each type that it has, the types of its attention, the
+    bytes that its integer products take as activations, the channels that it likes to load at once, and whether
+    it can afford a pass of its own to scale each row of a tensor."""
+
+    speeds: Mapping[str, float]
+    attention: frozenset[str]
+    bytes: DType
+    channel_alignment: int
+    rows_are_cheap: bool
+
+
+def type_named(name: object) -> str:
+    if (known := _SYNONYMS.get(str(name).lower(), str(name).lower())) not in PRECISIONS:
+        raise Error(f"precision {name!r} is not supported\nChoose from {', '.join(PRECISIONS[::-1])}.")
+    return known
+
+
 @dataclass(frozen=True)
 class BuildConfig:
-    """`permitted` holds the types that kernels may use beside the model's own."""
+    """`permitted` holds the types that layers may take beside the model's own, or "auto". `pins` are pairs of
+    a pattern and the type for the nodes that it matches."""
 
     target: str | None = None
     permitted: frozenset[str] = frozenset()
     profiles: tuple[Profile, ...] = ()
+    plan: PrecisionPlan | None = None
+    pins: tuple[tuple[str, str], ...] = ()
+    max_error: float | None = None
+    calibration_method: str = DEFAULT_CALIBRATION
+    calibration_cache: PathLike | None = None
 
     @classmethod
     def parse(
-        cls, target: str | None, precision: str, shapes: Shapes | Sequence[Shapes] | None
+        cls,
+        target: str | None,
+        precision: Precision,
+        shapes: Shapes | Sequence[Shapes] | None,
+        max_error: float | None = None,
+        layer_precisions: Mapping[str, str] | None = None,
+        calibration_method: str = DEFAULT_CALIBRATION,
+        calibration_cache: PathLike | None = None,
     ) -> BuildConfig:
-        if precision not in PRECISIONS:
-            raise Error(f"precision {precision!r} is not supported\nChoose from {', '.join(PRECISIONS)}.")
         given = [shapes] if isinstance(shapes, Mapping) else shapes or []
         if not isinstance(given, Sequence) or not all(isinstance(each, Mapping) for each in given):
             raise Error(
@@ -65,8 +110,68 @@ class BuildConfig:
         profiles = tuple(
             {name: ShapeRange.parse(name, shape) for name, shape in each.items()} for each in given
         )
-        return cls(target, frozenset([precision]) - {"fp32"}, profiles)
+        if max_error is not None and not (isinstance(max_error, Real) and 0 <= max_error < math.inf):
+            raise Error(f"max_error must be a number that is not negative, not {max_error!r}")
+        if calibration_method not in CALIBRATION_METHODS:
+            raise Error(
+                f"unknown calibration method {calibration_method!r}\nChoose from {', '.join(CALIBRATION_METHODS)}."
+            )
+        if not isinstance(layer_precisions or {}, Mapping):
+            raise Error("layer_precisions must be a dict from a node's name, or a pattern, to a type")
+        pins = tuple((str(pattern), type_named(name)) for pattern, name in (layer_precisions or {}).items())
+        permitted, plan = _read_precision(precision)
+        return cls(
+            target,
+            permitted - {"fp32"},
+            profiles,
+            plan,
+            pins,
+            max_error,
+            calibration_method,
+            calibration_cache,
+        )
 
     @property
     def precision(self) -> str:
-        return "+".join(sorted(self.permitted)) or "fp32"
+        asked = self.permitted.union(name for _, name in self.pins)
+        return "+".join(name for name in ("auto", *PRECISIONS[:-1]) if name in asked) or "fp32"
+
+    def usable_types(self, target: str, abilities: Abilities, has_data: bool) -> frozenset[str]:
+        """What is permitted on this target. Eight bits bring its fastest 16-bit type along, for the other layers."""
+        speeds = abilities.speeds
+        planned = [setting.precision for setting in self.plan.layers.values()] if self.plan else []
+        # FP32 is a faithful TF32, so that permission needs nothing of the hardware.
+        for name in sorted(
+            self.permitted.union(planned, dict(self.pins).values()) - {"auto", "tf32", *speeds}
+        ):
+            raise Error(f"{name} is not available on {target}\nIt has {', '.join(speeds)}.")
+        types = set(self.permitted.intersection(speeds))
+        if "auto" in self.permitted and has_data:
+            types.add("int8")
+        if "auto" in self.permitted or (
+            types.intersection(EIGHT_BITS) and types.isdisjoint(("fp16", "bf16"))
+        ):
+            types.update([name for name in ("fp16", "bf16") if speeds.get(name, 0) > speeds["fp32"]][:1])
+        return frozenset(types.intersection(speeds))
+
+    def budget(self, types: Collection[str]) -> float | None:
+        """The limit on error when layers may take these types; None for that of the model's own."""
+        planned = self.plan.max_error if self.plan else None
+        usual = 0.05 if set(types).intersection(EIGHT_BITS) else 0.02 if set(types) - {"fp32"} else None
+        return next((limit for limit in (self.max_error, planned) if limit is not None), usual)
+
+
+def _read_precision(precision: Precision) -> tuple[frozenset[str], PrecisionPlan | None]:
+    if isinstance(precision, Mapping):
+        plan = PrecisionPlan.parse(precision)
+    elif isinstance(precision, PrecisionPlan):
+        plan = precision
+    elif isinstance(precision, os.PathLike) or (
+        isinstance(precision, str) and not re.fullmatch(r"[\w+]*", precision)
+    ):
+        plan = PrecisionPlan.load(precision)
+    else:
+        return frozenset(
+            name if name == "auto" else type_named(name) for name in str(precision).split("+")
+        ), None
+    return frozenset(plan.permitted), plan

@@ -1,11 +1,13 @@
-"""Where the cache is, and writing a file so that readers see all of it or none of it."""
+"""Where the cache is, reading text, and writing a file so that readers see all of it or none of it."""
 
+import json
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tensorkiln.errors import Error
 
@@ -31,6 +33,30 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
                 partial.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from error
+
+
+def read_text(path: PathLike) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise Error(f"{path} is not UTF-8 text") from error
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
+    return found
 
 
 def cache_folder() -> Path:

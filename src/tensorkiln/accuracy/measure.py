@@ -42,13 +42,18 @@ class Truth:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`note` says what is wrong, or for a pass, what the user may still want to know."""
+    """`note` says what is wrong, or for a pass, what the user may still want to know.
+
+    `strain` is the largest ratio of an error to its limit under any of the rules, so at most 1 for a pass.
+    """
 
     name: str
     error: float
     limit: float
     passed: bool
     note: str = ""
+    strain: float = 0.0
+    is_about_a_part: bool = False
 
 
 def _rms(x: Array) -> float:
@@ -93,18 +98,22 @@ def judge(name: str, found: Array, truth: Truth, max_error: float | None = None)
     limit = own_limit(truth) if max_error is None else max_error
     if (found.dtype, found.shape) != (truth.own.dtype, truth.own.shape):
         have, want = (f"{x.dtype}{dims.show(x.shape)}" for x in (found, truth.own))
-        return Judgement(name, np.inf, limit, False, f"it is {have} and should be {want}")
+        return Judgement(name, np.inf, limit, False, f"it is {have} and should be {want}", np.inf)
     error = relative_error(found, truth.oracle)
     if not is_float(found.dtype):
         return _judge_exact(name, found, truth, error, limit)
-    if fault := next(_faults(found, truth, error, limit, max_error is not None), ""):
-        return Judgement(name, error, limit, False, fault)
+    strains = list(_strains(found, truth, error, limit, max_error is not None))
+    strain = max((each for each, _ in strains), default=0.0)
+    is_part = strain > max((each for each, _ in strains[:2]), default=0.0)
+    if strain > 1:
+        return Judgement(
+            name, error, limit, False, next(fault for each, fault in strains if each > 1), strain, is_part
+        )
     if found.size and not np.isfinite(truth.oracle).any():
         return Judgement(name, error, limit, True, "the model gives no finite value here")
     is_loose = max_error is None and limit > _LOOSE_LIMIT
-    return Judgement(
-        name, error, limit, True, "rounding alone moves it so far that this says little" * is_loose
-    )
+    note = "rounding alone moves it so far that this says little" * is_loose
+    return Judgement(name, error, limit, True, note, strain, is_part)
 
 
 def _element(found: Array, oracle: Array, badness: Array) -> str:
@@ -112,15 +121,19 @@ def _element(found: Array, oracle: Array, badness: Array) -> str:
     return f"element {list(map(int, index))} is {found[index]!s} and should be {oracle.astype(found.dtype)[index]!s}"
 
 
-def _faults(found: Array, truth: Truth, error: float, limit: float, is_coarse: bool) -> Iterator[str]:
+def _strains(
+    found: Array, truth: Truth, error: float, limit: float, is_coarse: bool
+) -> Iterator[tuple[float, str]]:
+    """For each rule, the error over its limit and what would be wrong. The rules for parts come last."""
     if not found.size:
         return
+    limit = max(limit, 1e-30)
     difference, reference = _difference(found, truth.oracle)
-    excess = np.abs(difference) - ELEMENT_LIMITS * limit * (np.abs(reference) + (_rms(reference) or 1.0))
-    if (excess > 0).any():
-        yield _element(found, truth.oracle, excess)
-    if error > limit:
-        yield "the error is above the limit"
+    excess = np.abs(difference) / (np.abs(reference) + (_rms(reference) or 1.0))
+    yield float(excess.max()) / (ELEMENT_LIMITS * limit), _element(found, truth.oracle, excess)
+    yield error / limit, "the error is above the limit"
+    if error == np.inf:
+        return
 
     # A part on a small scale is judged against that scale. But if the evaluator errs much there too, as in
     # a nearly dead channel, the part is ill-conditioned, and its limit rises to match.
@@ -134,9 +147,11 @@ def _faults(found: Array, truth: Truth, error: float, limit: float, is_coarse: b
         # point, the part may then share in the noise of the whole.
         shared = np.minimum(10 * np.sqrt(squares[1].mean() * count / np.where(small, right, 1)), ceiling)
         limits = np.maximum(np.maximum(limit, shared), noises * (2 * _COARSER if is_coarse else 10))
-        if (errors > limits).any():
-            worst = int(np.argmax(errors - limits))
-            yield f"{label.format(worst)} has error {errors[worst]:.2g} on its own, smaller scale"
+        worst = int(np.argmax(errors / limits))
+        yield (
+            errors[worst] / limits[worst],
+            f"{label.format(worst)} has error {errors[worst]:.2g} on its own, smaller scale",
+        )
 
 
 def _parts(quantities: list[Array], truth: Truth) -> Iterator[tuple[str, int, list[Array]]]:
@@ -171,6 +186,6 @@ def _judge_exact(name: str, found: Array, truth: Truth, error: float, limit: flo
         if (ties == wrong).all():
             return Judgement(name, error, 0.0, True, f"{ties.sum()} of its indices differ by a near tie")
         wrong &= ~ties
-    return Judgement(
-        name, error, 0.0, not wrong.any(), _element(found, truth.oracle, wrong) if wrong.any() else ""
-    )
+    if wrong.any():
+        return Judgement(name, error, 0.0, False, _element(found, truth.oracle, wrong), 2 + error)
+    return Judgement(name, error, 0.0, True)

@@ -2,44 +2,67 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from tensorkiln.accuracy.measure import Truth
+from tensorkiln.accuracy.ties import Ties
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.evaluate import compute
 from tensorkiln.ir.graph import Graph, Value, unmoved
-from tensorkiln.ir.reference import Evaluation, evaluate
-from tensorkiln.ir.types import I32, Array, is_float
+from tensorkiln.ir.reference import Evaluation
+from tensorkiln.ir.types import F64, I32, Array, is_float
+
+#: Marks an output that holds the scores which another ranks.
+_SCORES = "\0"
+
+
+def with_scores(graph: Graph) -> Graph:
+    """The scores behind each output of indices become outputs too."""
+    scores = {
+        _SCORES + name: ranking[0] for name, y in graph.outputs.items() if (ranking := _ranking(graph, y))
+    }
+    return replace(graph, outputs=graph.outputs | scores) if scores else graph
 
 
 def truths(
-    graph: Graph, feeds: Mapping[str, Array], taken: set[tuple[str, bool]] | None = None
+    graph: Graph,
+    feeds: Mapping[str, Array],
+    taken: set[tuple[str, bool]] | None = None,
+    ties: Ties | None = None,
 ) -> dict[str, Truth]:
-    """The branches that the oracle takes are added to `taken`."""
-    ranked = {name: ranking for name, y in graph.outputs.items() if (ranking := _ranking(graph, y))}
-    scores = {f"\0{name}": value for name, (value, _) in ranked.items()}
-    own, exact = (
-        evaluate(graph, feeds),
-        Evaluation(replace(graph, outputs=graph.outputs | scores), feeds, oracle=True),
-    )
+    """The branches that the oracle takes are added to `taken`. `ties` holds roundings to adopt where they are close."""
+    own = Evaluation(graph, feeds, adjust=ties.adopter() if ties else None).outputs
+    exact = Evaluation(with_scores(graph), feeds, oracle=True, adjust=ties.adopter() if ties else None)
     if taken is not None:
         taken |= exact.taken
-    return {
-        name: Truth(
-            exact.outputs[name],
-            own[name],
-            _parts(value, exact.sizes, itertools.count())
-            if isinstance(unmoved(value).op, p.Concat)
-            else None,
-            exact.outputs.get(f"\0{name}"),
-            ranked[name][1] if name in ranked else 0,
+    return _truths(graph, exact.outputs, own, exact.sizes)
+
+
+def truths_from(graph: Graph, feeds: Mapping[str, Array], found: Mapping[str, Array]) -> dict[str, Truth]:
+    """What an engine in the model's own types `found` stands in for the oracle. The scores have entries too."""
+    sizes = graph.signature.bind([feeds[name].shape for name in graph.inputs])
+    exact = {name: x.astype(F64) if is_float(x.dtype) else x for name, x in found.items()}
+    return {name: Truth(exact[name], x) for name, x in found.items()} | _truths(graph, exact, found, sizes)
+
+
+def _truths(
+    graph: Graph, exact: Mapping[str, Array], own: Mapping[str, Array], sizes: Sizes
+) -> dict[str, Truth]:
+    found = {}
+    for name, value in graph.outputs.items():
+        parts, ranking = None, _ranking(graph, value)
+        if isinstance(unmoved(value).op, p.Concat):
+            with suppress(KeyError):  # Only the oracle knows the sizes that come from data.
+                parts = _parts(value, sizes, itertools.count())
+        found[name] = Truth(
+            exact[name], own[name], parts, exact.get(_SCORES + name), ranking[1] if ranking else 0
         )
-        for name, value in graph.outputs.items()
-    }
+    return found
 
 
 def _ranking(graph: Graph, output: Value) -> tuple[Value, int] | None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.accuracy.measure import Judgement, Truth, judge
+from tensorkiln.accuracy.ties import Ties, roundings
 from tensorkiln.accuracy.truth import truths
-from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreement
+from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreement, rounded_tensors
 from tensorkiln.data.generate import generate, sizes_to_check
-from tensorkiln.errors import Error
+from tensorkiln.errors import Error, RangeError
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir import flow
 from tensorkiln.ir.graph import Graph
@@ -24,8 +25,8 @@ Feeds = Mapping[str, Array]
 #: Inputs, what the outputs should be, and the branches that are taken on the way.
 Sample = tuple[Feeds, dict[str, Truth], set[tuple[str, bool]]]
 
-#: The limit in each lower precision, unless the user sets another.
-DEFAULT_MAX_ERROR = {"fp16": 0.02}
+#: Runs an engine, and records its roundings.
+Rounder = Callable[[Feeds], Ties]
 
 
 @dataclass
@@ -46,7 +47,16 @@ class Verdict:
 
     def report(self) -> dict[str, Any]:
         # JSON has no infinity.
-        outputs = [asdict(j) | {"error": min(j.error, sys.float_info.max)} for j in self.outputs.values()]
+        outputs = [
+            {
+                "name": j.name,
+                "error": min(j.error, sys.float_info.max),
+                "limit": j.limit,
+                "passed": j.passed,
+                "note": j.note,
+            }
+            for j in self.outputs.values()
+        ]
         return {
             "passed": self.passed,
             "outputs": outputs,
@@ -82,18 +92,28 @@ def verify(
     graph: Graph,
     samples: Iterable[Sample],
     max_error: float | None = None,
+    rounder: Rounder | None = None,
 ) -> Verdict:
     """`graph` is the model unoptimised. `max_error` is the limit in lower precision."""
-    verdict = Verdict()
-    witness: Witness | None = Witness(model)
+    verdict, adopted = Verdict(), 0
+    witness: Witness | None = Witness(model, rounded_tensors(model, graph))
     steps = list(flow.every_step(graph.steps))
     unseen = {(step.where, side) for step in steps if isinstance(step, flow.If) for side in (True, False)}
     for feeds, truth, taken in samples:
         unseen -= taken
         verdict.shapes.append({name: array.shape for name, array in feeds.items()})
-        found = run(feeds)
-        for name in graph.outputs:
-            latest = judge(name, found[name], truth[name], max_error)
+        try:
+            found, ours = run(feeds), truth
+            if rounder:
+                ours = truths(graph, feeds, ties=(ties := rounder(feeds)))
+                adopted += ties.adopted
+            judged = [judge(name, found[name], ours[name], max_error) for name in graph.outputs]
+        except RangeError as error:
+            judged = [
+                Judgement(name, np.inf, max_error or 0, False, str(error).replace("\n", ". "))
+                for name in graph.outputs
+            ]
+        for name, latest in zip(graph.outputs, judged):
             verdict.outputs[name] = max(
                 verdict.outputs.get(name, latest), latest, key=lambda j: (not j.passed, j.error)
             )
@@ -102,7 +122,11 @@ def verify(
     verdict.notes = [
         f"the {'then' if side else 'else'} branch of {where} never ran" for where, side in sorted(unseen)
     ]
-    if not verdict.passed and any(isinstance(step, flow.Host) and step.function == "seed" for step in steps):
+    if adopted:
+        verdict.notes.append(
+            f"{adopted:,} roundings were ties, and the oracle took the engine's side in those"
+        )
+    if not verdict.passed and graph.draws_random_numbers:
         verdict.notes.append(
             "the model draws random numbers, so outputs that depend on them cannot be compared"
         )
@@ -117,6 +141,9 @@ def _objection(
         theirs = witness.run(feeds)
     except Error as error:
         return f"{error}\nThe verdict rests on the oracle alone.", False
+    if rounded := roundings(graph):
+        found = {value: [theirs[name]] for value in rounded for name in value.names if name in theirs}
+        truth = truths(graph, feeds, ties=Ties(rounded, found))
     for name in graph.outputs:
         if (error_found := disagreement(theirs[name], truth[name])) is not None:
             message = f"ONNX Runtime and the oracle differ by {error_found:.2g} on '{name}'"

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from tensorkiln.accuracy.measure import Truth, judge, own_limit, relative_error
+from tensorkiln.accuracy.ties import roundings
 from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir import flow
@@ -58,6 +59,12 @@ class Witness:
             raise Error(
                 f"ONNX Runtime cannot run the model: {str(error).strip().splitlines()[0][:300]}"
             ) from error
+
+
+def rounded_tensors(model: Model, graph: Graph) -> list[str]:
+    """Those whose ties the witness can be asked about."""
+    names = {name for value in roundings(graph) for name in value.names} - set(graph.outputs)
+    return [name for node in model.proto.graph.node for name in node.output if name in names]
 
 
 def disagreement(found: Array, truth: Truth) -> float | None:

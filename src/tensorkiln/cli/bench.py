@@ -1,15 +1,17 @@
 """tensorkiln bench"""
 
 import itertools
+import os
 import statistics
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln import api
 from tensorkiln.cli import building, output
 from tensorkiln.cli.timing import time_calls, timing_inputs
+from tensorkiln.errors import Error
 from tensorkiln.ir import dims
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime.engine import Engine
@@ -20,13 +22,8 @@ _PROFILE_RUNS = 10
 def execute(args: Namespace) -> int:
     if bool(args.onnx) == bool(args.loadEngine):
         args.parser.error("give one of --onnx=FILE and --loadEngine=FILE")
-    building.check_destination(args.saveEngine, args.onnx or args.loadEngine)
-    if args.loadEngine:
-        building.refuse_build_flags(args)
-        engine = api.load(args.loadEngine)
-        building.describe(engine)
-    else:
-        engine = _build(args)
+    building.check_destinations(args, args.saveEngine)
+    engine = building.load_engine(args.loadEngine, args) if args.loadEngine else _build(args)
     if args.saveEngine:
         engine.save(args.saveEngine)
 
@@ -57,7 +54,20 @@ def _build(args: Namespace) -> Engine:
 
     config = building.config_from(args, building.asked_shapes(args))
     target = choose_target(config.target, fall_back=False)
-    return building.build(import_model(read_model(args.onnx), config.profiles), target, config)
+    if args.calibration_cache and not os.path.exists(args.calibration_cache):
+        raise Error(f"cannot read {args.calibration_cache}: there is no such file")
+    graph = import_model(read_model(args.onnx), config.profiles)
+    if "auto" in config.permitted and "int8" in target.abilities.speeds:
+        has_ranges = (
+            args.calibration_cache or (config.plan and config.plan.calibration) or graph.source.is_quantised
+        )
+        if has_ranges or not args.saveEngine:
+            config = replace(config, permitted=config.permitted | {"int8"})
+        elif "int8" not in config.permitted:
+            output.field(
+                "note", "INT8 is left out: a saved engine needs real ranges. Pass them with --calib."
+            )
+    return building.build(graph, target, config, args, may_invent=True).engine
 
 
 def percentile(ascending: Sequence[float], percent: float) -> float:

@@ -1,4 +1,4 @@
-"""tensorkiln build"""
+"""tensorkiln build, and tensorkiln convert"""
 
 from argparse import Namespace
 from pathlib import Path
@@ -11,8 +11,13 @@ from tensorkiln.targets.choice import choose_target
 
 def execute(args: Namespace) -> int:
     config = building.config_from(args, building.asked_shapes(args))
-    building.check_destination(args.output, args.model)
-    target = choose_target(config.target)
-    building.build(import_model(read_model(args.model), config.profiles), target, config).save(args.output)
+    building.check_destinations(args, args.output)
+    target, model = choose_target(config.target), read_model(args.model)
+    build = building.build(import_model(model, config.profiles), target, config, args)
+    kind = getattr(args, "convert_to", "trt") or Path(args.output).suffix.lower().removeprefix(".")
+    if kind == "onnx":
+        output.field("quantised", f"{build.export(model, args.output)} nodes")
+    else:
+        build.engine.save(args.output)
     output.field("wrote", f"{args.output} ({Path(args.output).stat().st_size / 1e6:,.2f} MB)")
     return 0

@@ -6,16 +6,20 @@ import runpy
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.cli import output
 from tensorkiln.cli.flags import NamedShape
-from tensorkiln.config import BuildConfig, Shapes
+from tensorkiln.config import DEFAULT_CALIBRATION, BuildConfig, Shapes
 from tensorkiln.errors import Error
+from tensorkiln.runtime import file
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from tensorkiln.building import Build
+    from tensorkiln.data.samples import Script
     from tensorkiln.ir.graph import Graph
     from tensorkiln.targets.base import Target
 
@@ -38,7 +42,25 @@ def asked_shapes(args: Namespace) -> list[dict[str, Sequence[object]]]:
 
 
 def config_from(args: Namespace, shapes: Sequence[Shapes]) -> BuildConfig:
-    return BuildConfig.parse(args.target, "fp16" if args.fp16 else "fp32", shapes)
+    if args.strongly_typed and (args.types or args.precision_plan or args.layer_precisions):
+        args.parser.error("a strongly typed build keeps the model's types, so it takes no other precision")
+    pins: dict[str, str] = {}
+    for pattern, name in args.layer_precisions:
+        pins.pop(pattern, None)  # The last entry wins, so order matters.
+        pins[pattern] = name
+    method = getattr(args, "calibration_method", DEFAULT_CALIBRATION)
+    plan = Path(args.precision_plan) if args.precision_plan else "fp32"
+    config = BuildConfig.parse(
+        args.target, plan, shapes, args.max_error, pins, method, args.calibration_cache
+    )
+    return replace(config, permitted=config.permitted.union(args.types))
+
+
+def data_from(args: Namespace) -> "list[str | Script]":
+    from tensorkiln.data.samples import Script
+
+    script = getattr(args, "data_loader_script", None)
+    return [*getattr(args, "load_inputs", ()), *([Script(script)] if script else [])]
 
 
 def load_custom_operators(args: Namespace) -> None:
@@ -49,36 +71,59 @@ def load_custom_operators(args: Namespace) -> None:
             raise Error(f"cannot load {path}: {type(error).__name__}: {error}") from error
 
 
-def refuse_build_flags(args: Namespace) -> None:
-    if args.fp16 or args.target or args.min_shapes or args.opt_shapes or args.max_shapes:
+def load_engine(path: str, args: Namespace) -> Engine:
+    """Commands that only time or check an engine take one with invented ranges too."""
+    shapes = args.min_shapes or args.opt_shapes or args.max_shapes
+    precision = args.types or args.precision_plan or args.layer_precisions or args.calibration_cache
+    if args.target or shapes or precision:
         args.parser.error("an engine's target, precision and range of shapes were fixed when it was built")
-
-
-def check_destination(path: str | None, *sources: str) -> None:
-    """Fails before the work is done, and never lets an output replace what it was made from."""
-    if path is None:
-        return
-    if not Path(path).parent.is_dir():
-        raise Error(f"cannot write {path}: there is no folder {Path(path).parent}")
-    if any(
-        os.path.exists(path) and os.path.exists(source) and os.path.samefile(path, source)
-        for source in sources
-    ):
-        raise Error(f"cannot write {path}: it is an input of this command\nChoose another name.")
-
-
-def describe(engine: Engine) -> None:
+    engine = Engine(file.read(path))
     output.field("target", f"{engine.target}, {engine.precision}")
+    output.precision(engine.program.plan)
+    if args.save_precision_plan:
+        engine.precision_plan.save(args.save_precision_plan)
+    return engine
 
 
-def build(graph: "Graph", target: "Target", config: BuildConfig) -> Engine:
-    from tensorkiln.compiler import compile_graph
+def check_destinations(args: Namespace, *paths: str | None) -> None:
+    """Fails before the work is done, and never lets an output replace an input or another output."""
+    named = ("model", "onnx", "loadEngine", "data_loader_script")
+    sources = [
+        *(getattr(args, name, None) for name in named),
+        *getattr(args, "load_inputs", ()),
+        args.calibration_cache,
+    ]
+    taken = {os.path.realpath(source) for source in sources if source}
+    # A plan may be written back over itself, but nothing else may replace it.
+    for path, also_read in (
+        (args.save_precision_plan, None),
+        *((path, args.precision_plan) for path in paths),
+    ):
+        if path is None:
+            continue
+        if not Path(path).parent.is_dir():
+            raise Error(f"cannot write {path}: there is no folder {Path(path).parent}")
+        if os.path.realpath(path) in (*taken, also_read and os.path.realpath(also_read)):
+            raise Error(
+                f"cannot write {path}: it is an input or another output of this command\nChoose another name."
+            )
+        taken.add(os.path.realpath(path))
+
+
+def build(
+    graph: "Graph", target: "Target", config: BuildConfig, args: Namespace, may_invent: bool = False
+) -> "Build":
+    from tensorkiln.building import Build
 
     output.field(
         "target", f"{target.name}, {config.precision}" + ("" if target.device else " (not present: untuned)")
     )
     start = time.perf_counter()
     with output.build_progress() as progress:
-        engine = Engine(compile_graph(graph, target, config, progress))
-    output.field("built", f"{len(engine.program.plan.steps)} steps in {time.perf_counter() - start:.1f} s")
-    return engine
+        build = Build(graph, target, config, data_from(args) or None, progress, may_invent)
+        plan = build.engine.program.plan
+    output.field("built", f"{len(plan.steps)} steps in {time.perf_counter() - start:.1f} s")
+    output.precision(plan)
+    if args.save_precision_plan:
+        build.plan.save(args.save_precision_plan)
+    return build

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.config import CALIBRATION_METHODS, DEFAULT_CALIBRATION
+
 NamedShape = tuple[str, tuple[int, ...]]
 
 
@@ -23,6 +25,13 @@ def trtexec_shapes(text: str) -> list[NamedShape]:
     if not matches or "".join(match[0] for match in matches) != text:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME:1x3x224x224,OTHER:1x128")
     return [(match[1] or match[2], tuple(map(int, re.findall(r"\d+", match[3])))) for match in matches]
+
+
+def layer_precision(text: str) -> tuple[str, str]:
+    pattern, _, name = text.rpartition(":")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NODE:fp32")
+    return pattern, name
 
 
 def amount(text: str) -> float:
@@ -50,18 +59,94 @@ class Command:
     example: str
     flags: tuple[Flag, ...]
     abbreviates: bool = True
+    module: str | None = None
 
 
 _MODEL = "an .onnx file, or hf:OWNER/REPO/FILE"
 _BOUNDS = {"min": "smallest", "opt": "usual", "max": "largest"}
+_TYPES = {
+    "fp16": "float16 products",
+    "bf16": "bfloat16 products",
+    "tf32": "TF32 products (CUDA)",
+    "int8": "INT8 products, with a 16-bit type for the other layers",
+    "fp8": "FP8 products (sm_89 and later), likewise",
+}
 
 BUILDING = (
     Flag(
         "--target",
         help="cpu, cuda, or one kind such as cpu:avx2 or cuda:sm_87 (default: the GPU if there is one)",
     ),
-    Flag("--fp16", action="store_true", help="run products, convolutions and attention on float16 (CUDA)"),
+    *(
+        Flag(f"--{name}", dest="types", action="append_const", const=name, default=[], help=f"permit {text}")
+        for name, text in _TYPES.items()
+    ),
+    Flag(
+        "--precision-plan",
+        metavar="F.json",
+        help="take each layer's precision, and the calibration, from a plan",
+    ),
+    Flag("--save-precision-plan", metavar="F.json", help="write the plan that was used"),
+    Flag(
+        "--max-error",
+        type=amount,
+        metavar="E",
+        help="the limit on relative error (16 bits: 0.02, 8 bits: 0.05)",
+    ),
     Flag("--custom-ops", action="append", default=[], metavar="F.py", help="a file that defines operators"),
+)
+POLYGRAPHY_PRECISION = (
+    Flag(
+        "--load-inputs",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="F",
+        help="sample inputs: .npz, .npy, Polygraphy's .json, or a folder of them",
+    ),
+    Flag(
+        "--data-loader-script",
+        metavar="F.py[:FUNCTION]",
+        help="a function, load_data by default, that yields sample inputs",
+    ),
+    Flag(
+        "--calibration-cache", metavar="F", help="in TensorRT's format: read if it exists, and written if not"
+    ),
+    Flag(
+        "--calibration-method", choices=CALIBRATION_METHODS, default=DEFAULT_CALIBRATION, help="(%(default)s)"
+    ),
+    Flag(
+        "--layer-precisions",
+        nargs="+",
+        action="extend",
+        type=layer_precision,
+        default=[],
+        metavar="NODE:TYPE",
+        help="set the type of the nodes that match a name or a pattern",
+    ),
+    Flag("--strongly-typed", action="store_true", help="keep exactly the model's types"),
+)
+TRTEXEC_PRECISION = (
+    Flag(
+        "--best",
+        dest="types",
+        action="append_const",
+        const="auto",
+        help="permit every type that is fast here",
+    ),
+    Flag("--calib", dest="calibration_cache", metavar="F", help="a calibration cache to read"),
+    Flag(
+        "--layerPrecisions",
+        dest="layer_precisions",
+        action="extend",
+        type=lambda text: list(map(layer_precision, re.findall(r"(.+?:\w+|.+)(?:,|$)", text))),
+        default=[],
+        metavar="NODE:TYPE,...",
+        help="set the type of the nodes that match a name or a pattern",
+    ),
+    Flag(
+        "--stronglyTyped", dest="strongly_typed", action="store_true", help="keep exactly the model's types"
+    ),
 )
 _SHAPE_LIST = {
     "nargs": "+",
@@ -112,21 +197,8 @@ COMMANDS = (
         (
             Flag("model", help=f"{_MODEL}; or an engine, which is run but not checked"),
             *BUILDING,
-            Flag(
-                "--load-inputs",
-                nargs="+",
-                action="extend",
-                default=[],
-                metavar="F.npz",
-                help="check on these inputs",
-            ),
+            *POLYGRAPHY_PRECISION,
             *POLYGRAPHY_SHAPES,
-            Flag(
-                "--max-error",
-                type=amount,
-                metavar="E",
-                help="the limit on relative error (default with --fp16: 0.02)",
-            ),
             Flag("--report", metavar="F.json", help="also write the verdict as JSON"),
             Flag("--save-engine", metavar="F", help="write the engine, if it passes"),
             Flag(
@@ -150,8 +222,27 @@ COMMANDS = (
             Flag("model", help=_MODEL),
             Flag("-o", "--output", required=True, metavar="F", help="the engine file to write"),
             *BUILDING,
+            *POLYGRAPHY_PRECISION,
             *POLYGRAPHY_SHAPES,
         ),
+    ),
+    Command(
+        "convert",
+        "write an engine, or an ONNX model with Q/DQ nodes",
+        "model.onnx --int8 --load-inputs samples/ -o quantised.onnx",
+        (
+            Flag("model", help=_MODEL),
+            Flag("-o", "--output", required=True, metavar="F", help="the file to write"),
+            Flag(
+                "--convert-to",
+                choices=["onnx", "trt"],
+                help="by default, a name that ends in .onnx means onnx",
+            ),
+            *BUILDING,
+            *POLYGRAPHY_PRECISION,
+            *POLYGRAPHY_SHAPES,
+        ),
+        module="build",
     ),
     Command(
         "bench",
@@ -162,6 +253,7 @@ COMMANDS = (
             Flag("--loadEngine", metavar="F", help="an engine, in place of --onnx"),
             Flag("--saveEngine", metavar="F", help="write the engine"),
             *BUILDING,
+            *TRTEXEC_PRECISION,
             *TRTEXEC_SHAPES,
             Flag("--dumpProfile", action="store_true", help="also give the time of each step"),
             Flag(

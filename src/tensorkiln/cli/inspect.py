@@ -22,6 +22,7 @@ def execute(args: Namespace) -> int:
 def _show_engine(program: Program) -> None:
     plan, signature = program.plan, program.plan.signature
     output.field("target", f"{plan.target}, {plan.precision}")
+    output.precision(plan)
     output.field("inputs", "\n".join(output.printable(str(spec)) for spec in signature.inputs))
     output.field("outputs", "\n".join(output.printable(str(spec)) for spec in signature.outputs))
     if signature.symbols:
@@ -36,25 +37,26 @@ def _show_engine(program: Program) -> None:
     )
     output.say()
     rows = ([str(number), *row] for number, row in enumerate(_rows(plan, plan.body, "")))
-    output.table(["step", "tactic", "ONNX nodes"], rows)
+    output.table(["step", "precision", "why", "tactic", "ONNX nodes"], rows)
 
 
-def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, str]]:
+def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, str, str, str]]:
     for step in body.steps:
         if isinstance(step, flow.Run):
             yield from (
-                (indent + each.tactic, output.nodes_text(each)) for each in plan.segments[step.segment].steps
+                (each.precision, each.why, indent + each.tactic, output.nodes_text(each))
+                for each in plan.segments[step.segment].steps
             )
         elif isinstance(step, flow.Host):
             kind = "bookkeeping" if step.function in host.BOOKKEEPING else "on the host"
-            yield f"{indent}{kind}: {step.function}", step.where
+            yield "", "", f"{indent}{kind}: {step.function}", step.where
         elif isinstance(step, flow.Read):
-            yield f"{indent}read sizes", ", ".join(map(str, step.symbols))
+            yield "", "", f"{indent}read sizes", ", ".join(map(str, step.symbols))
         elif isinstance(step, flow.If | flow.Loop):
             for label, inner in zip(
                 ("if", "else") if isinstance(step, flow.If) else ("loop",), flow.bodies(step)
             ):
-                yield indent + label, step.where
+                yield "", "", indent + label, step.where
                 yield from _rows(plan, inner, indent + "  ")
 
 

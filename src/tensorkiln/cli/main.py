@@ -31,7 +31,7 @@ def parser() -> argparse.ArgumentParser:
         )
         for flag in command.flags:
             subparser.add_argument(*flag.names, **flag.options)
-        subparser.set_defaults(module=group or name, parser=subparser)
+        subparser.set_defaults(module=command.module or group or name, parser=subparser)
     return root
 
 

@@ -1,5 +1,6 @@
 """Drawing in the terminal. Names come from a model, so they are never read as markup or control codes."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -10,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorkiln.ir import dims
-from tensorkiln.runtime.plan import Step
+from tensorkiln.precision_plan import PrecisionPlan
+from tensorkiln.runtime.plan import Plan, Step
 
 if TYPE_CHECKING:
     from tensorkiln.tuning.contest import Progress
@@ -41,6 +43,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None
     # In a file or a pipe, each row stays on one line.
     for line in Console(width=100_000).render_lines(drawn, pad=False):
         print("".join(segment.text for segment in line).rstrip())
+
+
+def precision(plan: Plan) -> None:
+    """Nothing for an engine that is all FP32."""
+    chosen = PrecisionPlan.parse(json.loads(plan.precision_plan))
+    if plan.precision != "fp32" or set(chosen.shares) - {"fp32"}:
+        checked = "" if chosen.error is None else f"; error {chosen.error:.2g} on the sample data"
+        field("products", chosen.summary + checked)
+    if plan.invented_ranges:
+        field(
+            "", "Its ranges were calibrated on generated inputs: it is good for timing, not for real inputs."
+        )
 
 
 def shapes_text(shapes: Iterable[tuple[str, Sequence[dims.Dim]]]) -> str:

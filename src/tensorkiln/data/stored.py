@@ -1,21 +1,100 @@
-"""Inputs from files."""
+"""Inputs from files: .npz, .npy, Polygraphy's JSON, a folder of those, or a script that yields them."""
 
+import base64
+import io
+import re
+import runpy
 import zipfile
 import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike
+from tensorkiln.files import PathLike, read_json
 from tensorkiln.ir.types import Array
 
+_SUFFIXES = (".npz", ".npy", ".json")
+_ADVICE = "Save the inputs by name: numpy.savez('inputs.npz', NAME=array)."
 
-def load_inputs(path: PathLike) -> dict[str, Array]:
-    advice = "Save the inputs by name: numpy.savez('inputs.npz', NAME=array)."
+
+def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, Mapping[str, Array]]]:
+    """Each sample with a label for it, read when it is asked for. `names` are the model's inputs."""
+    path = Path(path)
+    if path.is_dir():
+        files = sorted(
+            f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")
+        )
+        if not files:
+            raise Error(f"{path} holds no samples: it has no .npz, .npy or .json files")
+        if len(names) > 1 and {f.name for f in files} == {f"{name}.npy" for name in names}:
+            yield str(path), {f.stem: _loaded(f, f) for f in files}
+            return
+        for file in files:
+            yield from stored_inputs(file, names)
+    elif path.suffix.lower() == ".json":
+        samples = read_json(path)
+        for number, sample in enumerate(samples if isinstance(samples, list) else [samples]):
+            if not isinstance(sample, dict):
+                raise Error(f"{path} is not a list of inputs by name, as Polygraphy's --save-inputs writes")
+            yield (
+                f"sample {number} of {path}",
+                {name: polygraphy_array(x, path) for name, x in sample.items()},
+            )
+    elif isinstance(content := _loaded(path, path), dict):
+        yield str(path), content
+    elif len(names) == 1:
+        yield str(path), {names[0]: content}
+    else:
+        raise Error(f"{path} holds one array, and the model has {len(names)} inputs\n{_ADVICE}")
+
+
+def _loaded(source: Path | io.BytesIO, label: PathLike) -> Any:
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
+        content = np.load(source, "r" if isinstance(source, Path) else None, allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return content
+        with content:
+            return {name: content[name] for name in content.files}
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}\n{advice}") from error
+        raise Error(f"cannot read {label}: {error.strerror or error}\n{_ADVICE}") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise Error(f"{path} is not an .npz file of plain arrays ({error})\n{advice}") from error
+        raise Error(f"{label} is not an .npz file, or an .npy file, of plain arrays\n{_ADVICE}") from error
+
+
+def polygraphy_array(record: Any, label: PathLike) -> Array:
+    """A whole .npy or .npz file inside JSON: as base64, or from older releases as Latin-1 text."""
+    if isinstance(record, dict) and "values" in record:
+        return polygraphy_array(record["values"], label)
+    if not isinstance(record, dict) or not isinstance(text := record.get("array"), str):
+        kind = (
+            "PyTorch tensors, which only unpickling could read"
+            if "tensor" in str(record)[:20]
+            else "no arrays"
+        )
+        raise Error(f"{label} holds {kind}\nSave NumPy arrays, as Polygraphy's --save-inputs does.")
+    try:
+        data = text.encode("latin-1") if text.startswith(("\x93NUMPY", "PK\x03")) else base64.b64decode(text)
+    except ValueError as error:
+        raise Error(f"{label} has a damaged array: {error}") from error
+    content = _loaded(io.BytesIO(data), label)
+    array: Array = next(iter(content.values()), np.zeros(0)) if isinstance(content, dict) else content
+    return array
+
+
+def scripted_inputs(script: str) -> Iterator[tuple[str, Any]]:
+    """From FILE.py or FILE.py:FUNCTION. The function, `load_data` unless it is named, yields dicts of arrays."""
+    named = re.fullmatch(r"(.+):(\w+)", script)
+    path, function = named.groups() if named else (script, "load_data")
+    try:
+        defined = runpy.run_path(path)
+        if function not in defined:
+            raise Error(f"{path} has no function '{function}'\nName another as {path}:FUNCTION.")
+        for number, feeds in enumerate(defined[function]()):
+            yield f"sample {number} of {path}", feeds
+    except Error:
+        raise
+    except Exception as error:  # It is the user's code.
+        raise Error(f"cannot load data from {path}: {type(error).__name__}: {error}") from error

@@ -69,7 +69,7 @@ class Context(Builder):
         self.output_names: Sequence[str] = ()
         self.depth = 0
         self._read: MutableMapping[Value | Dim, list[Dim]] = {}
-        self._weights: dict[str, Array] = {}
+        self.weights: dict[str, Array] = {}
 
     def _defer(self, requirement: Requirement) -> None:
         super()._defer(requirement)
@@ -84,7 +84,7 @@ class Context(Builder):
         if array.size <= (folding.LARGEST_LITERAL if dtype.kind in "iub" else 1):
             return self.literal(array, dtype)
         # Branches and functions may use one name for different tensors.
-        while self._weights.setdefault(name, array) is not array:
+        while self.weights.setdefault(name, array) is not array:
             name = f"{name.partition('#')[0]}#{next(self.serials)}"
         return self.add(p.Weight(name, array), [], dtype, array.shape)
 

@@ -7,7 +7,7 @@ from tensorkiln.frontend.context import Context, element_type
 from tensorkiln.frontend.registry import moves
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.narrow import SMALL_FLOATS
-from tensorkiln.ir.types import F32, F64, I32, U8, DType, is_float, limits
+from tensorkiln.ir.types import F32, F64, I32, U8, DType, is_float, is_plain, limits
 
 
 def _spread(g: Context, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -22,7 +22,9 @@ def _rounded(g: Context, x: Value, zero: Value | None, dtype: DType, saturate: i
     if dtype in SMALL_FLOATS:
         return elementwise.converted(g, x if zero is None else x + zero.cast(F32), dtype, saturate)
     x = x.cast(F64 if dtype.itemsize > 2 else F32).apply("round")
-    return elementwise.clip(g, x if zero is None else x + zero.cast(x.dtype), *limits(dtype)).cast(dtype)
+    x = x if zero is None else x + zero.cast(x.dtype)
+    # A cast to a plain integer saturates by itself.
+    return (x if is_plain(dtype) else elementwise.clip(g, x, *limits(dtype))).cast(dtype)
 
 
 @moves("QuantizeLinear")

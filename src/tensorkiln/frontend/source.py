@@ -23,6 +23,11 @@ class Model:
     proto: onnx.ModelProto
     path: Path | None
 
+    @property
+    def input_names(self) -> list[str]:
+        weights = {tensor.name for tensor in self.proto.graph.initializer}
+        return [tensor.name for tensor in self.proto.graph.input if tensor.name not in weights]
+
     def parsed(self) -> onnx_ir.Model:
         try:
             model = onnx_ir.from_proto(self.proto)

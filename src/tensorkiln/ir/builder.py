@@ -6,6 +6,7 @@ import gc
 import itertools
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Builder:
 
     def add(self, op: p.Op, inputs: Sequence[Value], dtype: DType, shape: Sequence[Dim]) -> Value:
         inputs, shape = tuple(inputs), tuple(shape)
+        if isinstance(op, p.Product) and not op.nodes:
+            op = replace(op, nodes=tuple(origin.name for origin in sorted(self.origins)))
         value = self._simpler(op, inputs, dtype, shape)
         if value is None:
             # Keyed by repr, because 0.0 == -0.0 and NaN != NaN.

@@ -17,6 +17,9 @@ from tensorkiln.ir.numeric import FUNCTIONS, NumpySpeller, reduce_array
 from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.types import F64, Array, DType, identity_of, is_float
 
+#: Sees each value when it has been computed, and returns what to go on with.
+Adjust = Callable[[Value, Array], Array]
+
 
 def compute(op: p.Op, xs: Sequence[Array], dtype: DType, shape: tuple[int, ...], sizes: Sizes) -> Array:
     """One primitive. Views, `Concat` and `Gather` also accept arrays of symbolic sizes."""
@@ -38,6 +41,8 @@ def _compute(op: p.Op, xs: Sequence[Array], dtype: DType, shape: tuple[int, ...]
         case p.Map(fn):
             args = [expr.arg(i, x.dtype) for i, x in enumerate(xs)]
             return NumpySpeller(dict(zip(args, xs)))(expr.Expr(fn, dtype, args)).astype(dtype, copy=False)
+        case p.Watch():
+            return xs[0]
         case p.Reshape():
             return xs[0].reshape(shape)
         case p.Transpose(perm):
@@ -161,6 +166,7 @@ def evaluate_values(
     given: Mapping[Value, Array],
     sizes: Sizes,
     dtype_of: Callable[[Value], DType] = lambda value: value.dtype,
+    adjust: Adjust | None = None,
 ) -> list[Array]:
     """Holds each intermediate only until its last use."""
     order = ancestry(roots, known=given)
@@ -177,6 +183,8 @@ def evaluate_values(
                 for x in value.inputs
             ]
             live[value] = compute(value.op, xs, dtype, shape, sizes)
+        if adjust:
+            live[value] = adjust(value, live[value])
         for x in value.inputs:
             uses[x] -= 1
             if not uses[x]:

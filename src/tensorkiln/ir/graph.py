@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tensorkiln.ir import dims, flow
 from tensorkiln.ir.dims import Dim, Shape
-from tensorkiln.ir.primitives import Fill, Gather, Input, Map, Op, Received, Scatter, View, positions
+from tensorkiln.ir.primitives import (
+    Broadcast,
+    Conv,
+    Fill,
+    Gather,
+    Input,
+    Map,
+    Op,
+    Product,
+    Received,
+    Scatter,
+    View,
+    positions,
+)
 from tensorkiln.ir.scalar import Arithmetic
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import DType, Number
@@ -90,6 +103,28 @@ def unmoved(value: Value) -> Value:
     return value
 
 
+def unbroadcast(value: Value) -> Value:
+    return value.inputs[0] if isinstance(value.op, Broadcast) else value
+
+
+def is_parameter(value: Value) -> bool:
+    """Whether `value` is known before the model runs, apart from how often it is repeated."""
+    return value.number is not None or unbroadcast(value).static
+
+
+def is_depthwise(value: Value) -> bool:
+    return isinstance(value.op, Conv) and value.op.groups > 1 and value.inputs[1].shape[-1] == 1
+
+
+def groups_of(product: Value) -> int | None:
+    """None unless it is a convolution."""
+    return product.op.groups if isinstance(product.op, Conv) else None
+
+
+def nodes_of(*products: Value) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(n for y in products if isinstance(y.op, Product) for n in y.op.nodes))
+
+
 def ancestry(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
     """The roots and all that they depend on, each after its inputs, stopping short of what is `known`."""
     order: list[Value] = []
@@ -121,10 +156,22 @@ class Scope(flow.Body[Value]):
 
 
 @dataclass(frozen=True)
+class Source:
+    """Of the ONNX model: its nodes' names, the tensor that each takes first, a digest of its weights, and
+    whether it has quantising operators."""
+
+    nodes: Collection[str] = ()
+    reads: Mapping[str, str] = field(default_factory=dict)
+    fingerprint: str = ""
+    is_quantised: bool = False
+
+
+@dataclass(frozen=True)
 class Graph:
     """`steps` are its branches, loops and the like, in order. The passes see only graphs that have none.
 
-    `rankings` says of indices, such as an arg max, which scores they rank and along which axis.
+    `rankings` says of indices, such as an arg max, which scores they rank and along which axis. `taps` are
+    further results that no pass may take into account, so that they change nothing about the others.
     """
 
     inputs: dict[str, Value]
@@ -134,6 +181,14 @@ class Graph:
     rankings: dict[Value, tuple[Value, int]] = field(default_factory=dict)
     steps: tuple[flow.Step[Value], ...] = ()
     profiles: tuple[tuple[TensorSpec, ...], ...] = ()
+    taps: dict[str, Value] = field(default_factory=dict)
+    source: Source = field(default_factory=Source)
+
+    @property
+    def draws_random_numbers(self) -> bool:
+        return any(
+            isinstance(step, flow.Host) and step.function == "seed" for step in flow.every_step(self.steps)
+        )
 
     @property
     def roots(self) -> list[Value]:
@@ -143,6 +198,11 @@ class Graph:
     def values(self) -> list[Value]:
         everything = Scope(self.steps, tuple(self.outputs.values()), self.checks, 0).roots()
         return ancestry([*self.inputs.values(), *everything])
+
+    @cached_property
+    def asides(self) -> list[Value]:
+        """What only the taps need."""
+        return ancestry(self.taps.values(), known=self.users)
 
     @cached_property
     def users(self) -> dict[Value, list[Value]]:

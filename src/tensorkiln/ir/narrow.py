@@ -1,8 +1,9 @@
-"""The element types that come from ml_dtypes. Kernels see them only as bits."""
+"""The element types that come from ml_dtypes. A model's own tensors of these types reach kernels as bits."""
 
 from tensorkiln.ir.types import named
 
 BF16 = named("bfloat16")
+FP8 = named("float8_e4m3fn")
 
 #: These are only moved and cast, never computed in. In memory each element has a byte to itself.
 SMALL_INTEGERS = tuple(map(named, ("int4", "uint4", "int2", "uint2")))

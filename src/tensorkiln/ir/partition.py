@@ -6,7 +6,7 @@ on. Views, and values that depend on no input, are never handed from run to run:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkiln.ir import flow
@@ -14,6 +14,28 @@ from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.graph import Graph, Scope, Value, ancestry
 from tensorkiln.ir.signature import IndexCheck, Requirement
+
+
+def _copied(sources: Iterable[Value], roots: Iterable[Value]) -> tuple[dict[str, Value], dict[Value, Value]]:
+    """Inputs, named by their positions, for the sources; and a copy of all between those and the roots."""
+    g = Builder()
+    new = {x: g.add(p.Input(str(n)), [], x.dtype, x.shape) for n, x in enumerate(sources)}
+    inputs = {str(n): value for n, value in enumerate(new.values())}
+    for old in ancestry(roots, known=new):
+        g.origins = old.origins
+        new[old] = g.add(old.op, [new[x] for x in old.inputs], old.dtype, old.shape)
+        new[old].names |= old.names
+    return inputs, new
+
+
+def part(outputs: Mapping[str, Value], known: Container[Value]) -> tuple[Graph, dict[Value, Value]]:
+    """A graph that computes `outputs` from what is `known`, and the value that each of its inputs stands for."""
+    read = (x for value in ancestry(outputs.values(), known) for x in value.inputs)
+    sources = list(dict.fromkeys(x for x in (*read, *outputs.values()) if x in known))
+    inputs, new = _copied(sources, outputs.values())
+    return Graph(inputs, {name: new[y] for name, y in outputs.items()}, {}, ()), dict(
+        zip(inputs.values(), sources)
+    )
 
 
 @dataclass(eq=False)
@@ -29,19 +51,18 @@ class Piece:
     def roots(self) -> list[Value]:
         return [*self.checks.values(), *self.outputs]
 
-    def as_graph(self) -> Graph:
+    @property
+    def values(self) -> list[Value]:
+        """What it computes."""
+        return ancestry(self.roots, known=self.inputs)
+
+    def as_graph(self, taps: Mapping[str, Value] | None = None) -> Graph:
         """A graph of its own, whose inputs and outputs are named by their positions."""
-        g = Builder()
-        new = {x: g.add(p.Input(str(n)), [], x.dtype, x.shape) for n, x in enumerate(self.inputs)}
-        inputs = {str(n): value for n, value in enumerate(new.values())}
-        for old in ancestry(self.roots, known=new):
-            g.origins = old.origins
-            new[old] = g.add(old.op, [new[x] for x in old.inputs], old.dtype, old.shape)
-            new[old].names |= old.names
+        inputs, new = _copied(self.inputs, [*self.roots, *(taps or {}).values()])
         outputs = {str(n): new[value] for n, value in enumerate(self.outputs)}
-        return Graph(
-            inputs, outputs, {check: new[value] for check, value in self.checks.items()}, self.requirements
-        )
+        checks = {check: new[value] for check, value in self.checks.items()}
+        tapped = {name: new[value] for name, value in (taps or {}).items()}
+        return Graph(inputs, outputs, checks, self.requirements, taps=tapped)
 
 
 class Partition:

@@ -61,6 +61,15 @@ class Map(Op):
     fn: str
 
 
+@dataclass(frozen=True)
+class Watch(Op):
+    """Its input, unchanged. An element beyond `limit` in size, or with `nan` a NaN, fails the inference."""
+
+    limit: float
+    nan: bool
+    message: str
+
+
 class View(Op):
     """Each element of the result is one element of the only input, so a view is index arithmetic."""
 
@@ -147,9 +156,22 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Product(Op):
+    """What a precision is chosen for. It accumulates in its result's type, whatever its operands have.
+
+    `nodes` names the ONNX nodes that it stands for, and `why` says what chose its precision. With `tf32`,
+    its float32 operands have been rounded to that format.
+    """
+
+    nodes: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    why: str = field(default="", repr=False, compare=False)
+    tf32: bool = False
+
+
 @dataclass(frozen=True)
-class MatMul(Op):
-    """[..., M, K] by [..., K, N] or [K, N], accumulated in the result's type."""
+class MatMul(Product):
+    """[..., M, K] by [..., K, N] or [K, N]."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +185,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Conv(Op):
+class Conv(Product):
     """Channels-last: [N, *spatial, C] by weights [O, *window, C / groups], padded with zeros."""
 
     window: Window
@@ -192,7 +214,7 @@ class Norm(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(Product):
     """softmax(score(Q K^T, ...)) V, for inputs Q [..., M, D], K [..., N, D] and V [..., N, E].
 
     `score` is an expression of the product (arg 0) and of further inputs of shape [..., M, N] (args 1 and

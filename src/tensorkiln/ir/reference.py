@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Sizes
-from tensorkiln.ir.evaluate import evaluate_values
+from tensorkiln.ir.evaluate import Adjust, evaluate_values
 from tensorkiln.ir.flow import Interpreter
 from tensorkiln.ir.graph import Graph, Value, ancestry
 from tensorkiln.ir.partition import Partition
@@ -12,7 +12,7 @@ from tensorkiln.ir.types import F64, Array, DType, is_float
 
 
 def oracle_types(graph: Graph) -> Callable[[Value], DType]:
-    """Float64 for every float, except those that turn only shapes and integers into a decision.
+    """Float64 for every float, except those that turn only shapes, integers or constants into a decision.
 
     A model may truncate a logarithm to choose a bucket; the bucket that it means is the one its own type
     gives.
@@ -22,15 +22,19 @@ def oracle_types(graph: Graph) -> Callable[[Value], DType]:
         is_data = isinstance(value.op, p.Input | p.Received | p.Weight) and is_float(value.dtype)
         if is_data or not from_data.isdisjoint(value.inputs):
             from_data.add(value)
-    deciders = set(ancestry(v for v in graph.values if not is_float(v.dtype) and v not in from_data))
+    deciders = set(
+        ancestry(v for v in graph.values if not is_float(v.dtype) and (v.static or v not in from_data))
+    )
     return lambda value: F64 if is_float(value.dtype) and value not in deciders else value.dtype
 
 
 class Evaluation:
     """`sizes` holds every symbol that was bound on the way, and `taken` the branches that ran."""
 
-    def __init__(self, graph: Graph, feeds: Mapping[str, object], *, oracle: bool = False) -> None:
-        self._partition = Partition(graph)
+    def __init__(
+        self, graph: Graph, feeds: Mapping[str, object], *, oracle: bool = False, adjust: Adjust | None = None
+    ) -> None:
+        self._partition, self._adjust = Partition(graph), adjust
         self._dtype_of = oracle_types(graph) if oracle else lambda value: value.dtype
         arrays = graph.signature.arrays(feeds)
         interpreter = Interpreter(self._run, arrays, graph.signature.bind([array.shape for array in arrays]))
@@ -42,7 +46,9 @@ class Evaluation:
 
     def _run(self, number: int, inputs: list[Array], sizes: Sizes) -> Sequence[Array]:
         piece = self._partition.pieces[number]
-        results = evaluate_values(piece.roots, dict(zip(piece.inputs, inputs)), sizes, self._dtype_of)
+        results = evaluate_values(
+            piece.roots, dict(zip(piece.inputs, inputs)), sizes, self._dtype_of, self._adjust
+        )
         for check in piece.checks:
             check.verify(results.pop(0).item(), sizes)
         return results

@@ -9,9 +9,9 @@ float to integer truncates and saturates, and turns NaN into zero.
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from tensorkiln.ir.types import BOOL, DType, Number
+from tensorkiln.ir.types import BOOL, F32, I32, DType, Number
 
 COMPARISONS = ("lt", "le", "eq")
 
@@ -100,6 +100,9 @@ class Arithmetic:
         return self.call("not", self)
 
 
+A = TypeVar("A", bound=Arithmetic)
+
+
 def operand_type(fn: str, operands: tuple[Arithmetic | Number, ...]) -> DType:
     typed = [x for x in operands[fn == "select" :] if isinstance(x, Arithmetic)]
     return typed[0].dtype
@@ -107,6 +110,13 @@ def operand_type(fn: str, operands: tuple[Arithmetic | Number, ...]) -> DType:
 
 def result_type(fn: str, operands: DType) -> DType:
     return BOOL if fn in COMPARISONS else operands
+
+
+def rounded_to_bits(x: A, kept: int) -> A:
+    """A float32 rounded to `kept` bits after the point, with ties to even: 7 for bfloat16, 10 for TF32."""
+    bits, unit = x.bitcast(I32), 2 ** (23 - kept)
+    rounded = (bits + (unit // 2 - 1) + (bits.apply("shr", 23 - kept) & 1)) & -unit
+    return x.is_nan().select(math.nan, rounded.bitcast(F32))
 
 
 #: The meaning of the functions that a spelling need not have.

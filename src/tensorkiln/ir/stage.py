@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim, Symbol
@@ -16,12 +16,16 @@ from tensorkiln.ir.types import DType
 @dataclass(frozen=True)
 class Store:
     """With a `combine` function, the value is combined with what is there. Such stores run in order along
-    the inner axes of their loops, and at other points must not meet."""
+    the inner axes of their loops, and at other points must not meet.
+
+    A `flag` stores a true value and never a false one. A `tap` has no say in the choice of a tactic.
+    """
 
     buffer: Buffer
     offset: Dim
     value: Expr
     combine: str | None = None
+    role: Literal["result", "flag", "tap"] = "result"
 
     @property
     def expressions(self) -> list[Expr]:
@@ -37,7 +41,8 @@ class Store:
         )
 
     def runs_over(self, axes: Sequence[Axis]) -> bool:
-        return bool(axes) and (self.combine is not None or not dims.free(self.offset).isdisjoint(axes))
+        varying = self.value.free if self.role == "flag" else dims.free(self.offset)
+        return bool(axes) and (self.combine is not None or not varying.isdisjoint(axes))
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,15 @@ class Stage:
             *(e for e in held if isinstance(e, Expr)),
             *(e for store in self.stores for e in store.expressions),
         ]
+
+    @property
+    def untapped(self) -> Self:
+        kept = tuple(store for store in self.stores if store.role != "tap")
+        return self if len(kept) == len(self.stores) else replace(self, stores=kept)
+
+    @property
+    def flags(self) -> tuple[Buffer, ...]:
+        return tuple(store.buffer for store in self.stores if store.role == "flag")
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -94,7 +108,7 @@ class Stage:
     def substituted(self, change: Substitution, **replacements: Any) -> Self:
         held = {field.name: getattr(self, field.name) for field in fields(self)}
         changed: dict[str, Any] = {name: change(e) for name, e in held.items() if isinstance(e, Expr)}
-        stores = tuple(Store(s.buffer, change.dim(s.offset), change(s.value), s.combine) for s in self.stores)
+        stores = tuple(replace(s, offset=change.dim(s.offset), value=change(s.value)) for s in self.stores)
         return replace(self, stores=stores, **(changed | replacements))
 
     def as_loops(self) -> Loops:
@@ -144,6 +158,7 @@ class Contraction(Stage):
     a: Expr
     b: Expr
     dtype: DType
+    tf32: bool = False
 
     @property
     def reduces_rows(self) -> bool:
@@ -175,6 +190,7 @@ class Attention(Stage):
     score: Expr
     zero_nan: bool
     dtype: DType
+    tf32: bool = False
 
     def as_loops(self) -> Loops:
         q, k, v = (operand.cast(self.dtype) for operand in (self.q, self.k, self.v))

@@ -19,6 +19,11 @@ F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
+LARGEST_FP16 = 65504.0
+#: What a product may compute in, from the least accurate to the most.
+PRECISIONS = ("fp8", "int8", "bf16", "fp16", "tf32", "fp32")
+#: The reason for a precision that nothing has changed.
+OWN_TYPE = "the model's own type"
 
 _PLAIN_FLOATS = frozenset((F16, F32, F64))
 _PLAIN = frozenset(
@@ -31,6 +36,13 @@ def named(name: str) -> DType:
     if name not in np.sctypeDict:
         importlib.import_module("ml_dtypes")
     return np.dtype(name)
+
+
+def type_name(dtype: DType) -> str:
+    """As a precision is named."""
+    return {"uint8": "int8", "bfloat16": "bf16", "float8_e4m3fn": "fp8"}.get(
+        dtype.name, dtype.name.replace("float", "fp")
+    )
 
 
 def is_float(dtype: DType) -> bool:

@@ -5,7 +5,7 @@ import math
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.expr import Expr
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Value, nodes_of
 from tensorkiln.ir.types import F32
 from tensorkiln.passes.patterns import Pattern, match
 from tensorkiln.passes.rewriter import Rewriter, rewrites
@@ -84,7 +84,8 @@ def recognise_attention(g: Rewriter, value: Value) -> Value | None:
     extras: list[Value] = []
     score = _as_expression(g, softmax.inputs[0], found, raw, extras)
     operands = [q, g.move_axis(k, -1, -2), v, *extras]
-    return g.add(p.Attention(score, zero_nan=bool(guarded)), operands, value.dtype, value.shape)
+    op = p.Attention(score, bool(guarded), nodes=nodes_of(found, value))
+    return g.add(op, operands, value.dtype, value.shape)
 
 
 def _product_behind(g: Rewriter, scores: Value, depth: int = LONGEST_SCORE) -> Value | None:

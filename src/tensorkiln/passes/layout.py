@@ -106,7 +106,7 @@ def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     ):
         return None
     window = replace(window, before=tuple(a + b for a, b in zip(window.before, before[1:])))
-    return g.add(p.Conv(window, conv.op.groups), [x, w], conv.dtype, conv.shape)
+    return g.add(replace(conv.op, window=window), [x, w], conv.dtype, conv.shape)
 
 
 class _Sinker(Rewriter):
@@ -126,7 +126,7 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def pad_thin_inputs(alignment: int) -> Rule:
-    """`alignment` is the number of channels that the target likes to load at once."""
+    """`alignment` is the number of channels that the target likes to load at once. Narrow types fill a word."""
 
     @rewrites(p.Conv)
     def pad_thin_input(g: Rewriter, conv: Value) -> Value | None:
@@ -137,14 +137,16 @@ def pad_thin_inputs(alignment: int) -> Rule:
         channels = x.shape[-1]
         if not isinstance(channels, int) or channels >= 8 or conv.op.groups > 1 or isinstance(x.op, p.Pad):
             return None
-        channels += -channels % alignment
+        if x.number is not None:
+            return None
+        channels += -channels % max(alignment, 4 // x.dtype.itemsize)
         spatial = zip(conv.shape[1:-1], window.size, window.strides, window.dilations)
         needed: list[Dim] = [(n - 1) * stride + (k - 1) * dilation + 1 for n, k, stride, dilation in spatial]
         # A row of pixels starts on a multiple of 16 bytes if its length is even.
         needed[-1] += needed[-1] % 2
         x = g.add(p.Pad((0, *window.before, 0), 0), [x], x.dtype, (x.shape[0], *needed, channels))
         w = g.pad(w, [0] * w.rank, (*w.shape[:-1], channels))
-        op = p.Conv(replace(window, before=(0,) * len(needed)), 1)
+        op = replace(conv.op, window=replace(window, before=(0,) * len(needed)))
         return g.add(op, [x, w], conv.dtype, conv.shape)
 
     return pad_thin_input

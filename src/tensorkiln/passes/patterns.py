@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.primitives import Broadcast
 
 Pattern = str | float | tuple[Any, ...]
 Found = dict[str, Value]
@@ -40,12 +39,3 @@ def _all_match(patterns: tuple[Pattern, ...], values: tuple[Value, ...], found: 
         return
     for partial in _matches(patterns[0], values[0], found):
         yield from _all_match(patterns[1:], values[1:], partial)
-
-
-def unbroadcast(value: Value) -> Value:
-    return value.inputs[0] if isinstance(value.op, Broadcast) else value
-
-
-def is_parameter(value: Value) -> bool:
-    """Whether `value` is known before the model runs, apart from how often it is repeated."""
-    return value.number is not None or unbroadcast(value).static

@@ -1,24 +1,24 @@
-"""The order of the passes."""
+"""The order of the passes. Precision is lowered between `optimise` and `specialise`."""
 
-from tensorkiln.ir.graph import Graph
-from tensorkiln.ir.types import F16
-from tensorkiln.passes import composites, layout, precision, simplify, sorting, storage, weights
+from collections.abc import Callable, Hashable
+
+from tensorkiln.config import Abilities
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.passes import composites, integers, layout, simplify, sorting, storage, weights
 from tensorkiln.passes.rewriter import rewrite
 
 
-def optimise(
-    graph: Graph,
-    permitted: frozenset[str] = frozenset(),
-    channel_alignment: int = 1,
-    multiplies_fp16: bool = False,
-) -> Graph:
-    """An equal graph that is ready to be scheduled: it has only plain types, and no `Softmax`, `Norm` or `TopK`."""
+def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product: None) -> Graph:
+    """An equal graph, the same for every target, with only plain types. Products of two kinds are not merged."""
     assert not graph.steps, "the passes take one straight run at a time"
     graph = rewrite(storage.as_plain_types(graph), *simplify.RULES, sorting.expand_top_k)
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
     graph = layout.choose_layouts(graph)
-    graph = rewrite(graph, *simplify.RULES, *weights.FOLD)
-    graph = weights.merge_sibling_products(graph)
-    graph = rewrite(graph, *simplify.RULES, *composites.EXPAND, layout.pad_thin_inputs(channel_alignment))
-    may_round = "fp16" in permitted
-    return precision.narrow(graph, F16, may_round) if may_round or multiplies_fp16 else graph
+    graph = rewrite(graph, *simplify.RULES, *weights.FOLD, integers.multiply_before_dequantising)
+    return weights.merge_sibling_products(graph, kind_of)
+
+
+def specialise(graph: Graph, target: Abilities) -> Graph:
+    """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm`."""
+    rules = (integers.multiply_bytes(target.bytes), layout.pad_thin_inputs(target.channel_alignment))
+    return rewrite(graph, *simplify.RULES, *composites.EXPAND, *rules)

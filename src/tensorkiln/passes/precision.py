@@ -1,65 +1,215 @@
-"""FP16, as explicit casts.
+"""Lower precision, as explicit casts and quantisation.
 
-Only the operands of products, convolutions and attention are narrowed. They accumulate in FP32, and every
-map, sum, norm and softmax stays in FP32. A tensor that has been narrowed for one of them must fit the range
-anyway, so its other users read the narrow copy too, and it is stored once. A tensor that only sums and
-norms read, like the residual stream of a pre-norm transformer, is never narrowed.
+Only the operands of products are narrowed. They accumulate in 32 bits, and every map, sum, norm and softmax
+stays in FP32. A tensor that has been narrowed for a product must fit the range anyway, so its other users
+read the narrow copy too, and it is stored once. A tensor that only sums and norms read, like the residual
+stream of a pre-norm transformer, is never narrowed.
 """
 
-from collections.abc import Collection
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.types import F32, DType
-from tensorkiln.passes.rewriter import Rewriter
+from tensorkiln.ir.graph import Graph, Value, groups_of, is_parameter, nodes_of, unbroadcast
+from tensorkiln.ir.types import F32, I32, LARGEST_FP16, PRECISIONS
+from tensorkiln.passes import forms
+from tensorkiln.passes.forms import Form, Rounded, Scaled
+from tensorkiln.passes.rewriter import Rewriter, rewrites
 from tensorkiln.passes.simplify import RULES
 
+Interval = tuple[float, float]
 
-def _only_moves(value: Value) -> bool:
-    """Whether rounding the inputs is the same as rounding the result."""
-    is_max_pool = isinstance(value.op, p.Pool) and value.op.kind == "max"
-    return is_max_pool or isinstance(value.op, p.View | p.Concat) or getattr(value.op, "value", None) == 0
+#: Ends the reason for the product of a layer's outlier channels.
+OUTLIERS = "; these are its outlier channels"
 
 
-def _is_narrow_already(value: Value, dtype: DType) -> bool:
-    while _only_moves(value) and len(value.inputs) == 1:
-        value = value.inputs[0]
-    return value.fn == "cast" and value.inputs[0].dtype == dtype
+@dataclass(frozen=True)
+class Choice:
+    """How one product is computed.
+
+    With `rescaled`, FP16 weights get a scale for each output channel, as 8-bit ones always do. `means` are
+    those of the input channels, by which the bias makes up for the rounding of the weights. `shared` is the
+    form in which others may read the first operand, if not `form`. An element beyond `limit` is an error.
+    """
+
+    form: Form
+    why: str
+    rescaled: bool = False
+    means: tuple[float, ...] = ()
+    shared: Form | None = None
+    limit: float = math.inf
+    scheme: str = ""
+
+
+@rewrites("add")
+def join_shifts(g: Rewriter, value: Value) -> Value | None:
+    """fma(x, s, b) + c = fma(x, s, b + c), for constant b and c."""
+    for y, shift in (value.inputs, value.inputs[::-1]):
+        is_free = y.fn == "fma" and not g.shared(y) and is_parameter(y.inputs[2])
+        if is_free and is_parameter(shift) and all(size == 1 for size in unbroadcast(shift).shape[:-1]):
+            return g.like(y, *y.inputs[:2], y.inputs[2] + shift)
+    return None
+
+
+def _product(
+    g: Rewriter, old: Value, choice: Choice, inputs: list[Value], read: Callable[[int], Value]
+) -> Value:
+    """`read` gives an operand in the choice's form."""
+    assert isinstance(old.op, p.Product)
+    form, groups, w = choice.form, groups_of(old), inputs[1]
+    op = replace(old.op, why=choice.why, tf32=form.precision == "tf32")
+
+    def by_output(x: Value) -> Value:
+        return g.reshape(x, old.shape[-1:])
+
+    if isinstance(form, Rounded):
+        if not choice.rescaled:
+            return g.add(op, [*map(read, range(len(inputs[:3]))), *inputs[3:]], F32, old.shape)
+        codes, scales = forms.scaled_weights(g, w, groups, form.precision)
+        return g.add(op, [read(0), codes], F32, old.shape) * by_output(scales)
+
+    codes, scales, shift = forms.quantised_weights(g, w, groups, form, choice.means or (0.0,))
+    x, rows = form.encode_rows(g, inputs[0]) if form.per_row else (form.centred(g, read(0)), None)
+    y = g.add(op, [x, codes.cast(x.dtype)], I32 if x.dtype == I32 else F32, old.shape).cast(F32)
+    y = y if rows is None else y * rows
+    y = y.apply("fma", by_output(scales), by_output(shift)) if choice.means else y * by_output(scales)
+    if not form.outliers:
+        return y
+    channels = forms.table(g, form.outliers, I32)
+    operands = [g.take(inputs[0], old.rank - 1, channels), g.take(w, 0, channels)]
+    return g.add(replace(op, why=f"{choice.why}{OUTLIERS}"), operands, F32, old.shape) + y
 
 
 class _Narrower(Rewriter):
-    def __init__(self, graph: Graph, dtype: DType, anchors: Collection[Value]) -> None:
-        super().__init__(RULES)
-        self._dtype, self._anchors = dtype, anchors
-        self._wanted = {x for anchor in anchors for x in anchor.inputs[:3]}
-        # The copy serves every user only if all of the tensor is narrowed, and not just a slice of it.
-        whole = set(self._wanted)
-        self._passed_on: set[Value] = set()
+    def __init__(
+        self,
+        graph: Graph,
+        choices: Mapping[Value, Choice],
+        bounds: Callable[[Value], Interval],
+        wide: Container[str],
+    ) -> None:
+        super().__init__([*RULES, join_shifts])
+        self._choices, self._bounds, self._wide_nodes = choices, bounds, wide
+        # For each value and form: the product that wants it, and whether others may read that copy.
+        self._wanted: dict[Value, dict[Form, tuple[Value, bool]]] = defaultdict(dict)
+        for product, choice in choices.items():
+            is_scaled = isinstance(choice.form, Scaled)
+            for x in product.inputs[: 1 if is_scaled or choice.rescaled else 3]:
+                if not getattr(choice.form, "per_row", False):
+                    self._want(x, choice.form, product, choice.shared is None)
+                if choice.shared:
+                    self._want(x, choice.shared, product, True)
+        self._passed_on: dict[tuple[Value, Form], Sequence[Form]] = {}
         for value in reversed(graph.values):
-            if value in self._wanted and _only_moves(value) and value.inputs:
-                self._passed_on.add(value)
-                self._wanted.update(value.inputs)
-                if value in whole and not isinstance(value.op, p.Slice | p.Pool):
-                    whole.update(value.inputs)
-        self._whole = {x for x in whole.difference(graph.roots) if x.inputs and not x.static}
-        self._narrow: dict[Value, Value] = {}
+            for form, (product, whole) in self._wanted.get(value, {}).items():
+                earlier: Sequence[Form] | None = form.through(value)
+                if earlier and not self._hides_overflow(graph, value, form):
+                    self._passed_on[value, form] = earlier
+                    # The copy serves every user only if all of the tensor is narrowed, not just a part.
+                    for x, its_form in zip(value.inputs, earlier):
+                        self._want(x, its_form, product, whole and not isinstance(value.op, p.Slice | p.Pool))
+        self._roots = set(graph.roots)
+        self._narrow: dict[tuple[Value, Form], Value] = {}
+        self._wide: dict[Value, Value] = {}
+
+    def _want(self, x: Value, form: Form, product: Value, whole: bool) -> None:
+        self._wanted[x][form] = product, whole or self._wanted[x].get(form, (product, False))[1]
+
+    def _hides_overflow(self, graph: Graph, value: Value, form: Form) -> bool:
+        """Whether `value` drops elements that may not fit FP16, and that no product needs."""
+        if form.precision != "fp16" or not isinstance(value.op, p.Slice | p.Pool):
+            return False
+        low, high = self._bounds(source := value.inputs[0])
+        if isinstance(value.op, p.Pool):
+            return low < -LARGEST_FP16
+        is_split = len(graph.users[source]) > 1 and all(
+            isinstance(u.op, p.Slice) for u in graph.users[source]
+        )
+        return max(-low, high) > LARGEST_FP16 and not is_split
+
+    def _watched(self, old: Value, x: Value, form: Form, product: Value) -> Value:
+        node, limit = nodes_of(product)[0], self._choices[product].limit
+        if old.static:
+            return x
+        if isinstance(form, Scaled) and limit < math.inf:
+            problem = f"is NaN or beyond {limit:.3g}, far outside what it was calibrated on"
+            advice = "Check how the inputs are prepared, or calibrate on inputs like these."
+        elif form.precision == "fp16" and max(map(abs, self._bounds(old))) > LARGEST_FP16:
+            limit, problem = LARGEST_FP16, f"is beyond {LARGEST_FP16:,.0f}, and overflows FP16"
+            advice = "Build with inputs like these as sample data, or keep that node in fp32 with --layer-precisions."
+        else:
+            return x
+        watch = p.Watch(limit, isinstance(form, Scaled), f"an operand of node '{node}' {problem}\n{advice}")
+        return self.add(watch, [x], x.dtype, x.shape)
 
     def rebuild(self, old: Value, inputs: list[Value]) -> Value:
-        operands = old.inputs[:3] if old in self._anchors else ()
-        value = self.like(old, *(self._narrow[x] for x in operands), *inputs[len(operands) :])
-        if old in self._passed_on:
-            self._narrow[old] = self.like(old, *(self._narrow[x] for x in old.inputs), dtype=self._dtype)
-        elif old in self._wanted:
-            self._narrow[old] = value.cast(self._dtype)
-        return self._narrow[old].cast(F32) if old in self._whole else value
+        if choice := self._choices.get(old):
+            inputs[:3] = [self._wide[x] for x in old.inputs[:3]]
+            value = _product(self, old, choice, inputs, lambda n: self._narrow[old.inputs[n], choice.form])
+        elif any(origin.name in self._wide_nodes for origin in old.origins):
+            value = self.like(old, *(self._wide[x] for x in old.inputs))
+        else:
+            value = self.like(old, *inputs)
+        self._wide[old], wanted = value, self._wanted.get(old, {})
+        for form, (product, _) in wanted.items():
+            if earlier := self._passed_on.get((old, form)):
+                parts = [self._narrow[pair] for pair in zip(old.inputs, earlier)]
+                self._narrow[old, form] = self.like(old, *parts, dtype=parts[0].dtype)
+            else:
+                self._narrow[old, form] = form.encode(self, self._watched(old, value, form, product))
+        shared = [form for form, (_, whole) in wanted.items() if whole]
+        if not shared or not old.inputs or old.static or old in self._roots:
+            return value
+        best = max(shared, key=lambda form: PRECISIONS.index(form.precision))
+        return best.decode(self, self._narrow[old, best])
 
 
-def narrow(graph: Graph, dtype: DType, may_round: bool) -> Graph:
-    """Unless it `may_round`, only products whose operands the model has in that type already are narrowed."""
-    anchors = {
-        value
-        for value in graph.values
-        if isinstance(value.op, p.MatMul | p.Conv | p.Attention) and value.dtype == F32 and not value.static
-        if may_round or all(_is_narrow_already(x, dtype) for x in value.inputs[:3])
-    }
-    return _Narrower(graph, dtype, anchors).run(graph) if anchors else graph
+def narrow(
+    graph: Graph,
+    choices: Mapping[Value, Choice],
+    bounds: Callable[[Value], Interval],
+    wide: Container[str] = (),
+) -> Graph:
+    """FP16 operands are watched unless their `bounds` fit. The nodes in `wide` read no narrow copies."""
+    return _Narrower(graph, choices, bounds, wide).run(graph) if choices else graph
+
+
+class _Switcher(Rewriter):
+    def __init__(
+        self, options: Mapping[Value, tuple[int, Sequence[Choice]]], switches: p.Input, count: int
+    ) -> None:
+        super().__init__(RULES)
+        self._options, self.switches = options, self.add(switches, [], I32, [count])
+
+    def rebuild(self, old: Value, inputs: list[Value]) -> Value:
+        if old not in self._options:
+            return self.like(old, *inputs)
+        number, choices = self._options[old]
+        # Read through a table, so that equal layers still share their kernels.
+        level = self.take(self.switches, 0, forms.table(self, number, I32))
+
+        def computed(option: int, choice: Choice) -> Value:
+            tagged = replace(choice, why=f"{number}:{option}")
+            y = _product(self, old, tagged, inputs, lambda n: choice.form.encode(self, inputs[n]))
+            return self.reshape(y, (1, *y.shape))
+
+        results = self.concat([computed(*pair) for pair in enumerate(choices)], 0)
+        return self.take(results, 0, self.reshape(level, ()))
+
+
+def switchable(graph: Graph, options: Mapping[Value, tuple[int, Sequence[Choice]]], count: int) -> Graph:
+    """A graph with one more input, of `count` switches. Each product is there in all of its ways, and the
+    switch with its number picks one. So any mix of precisions can be tried with no compiling."""
+    switcher = _Switcher(options, p.Input("switches"), count)
+    result = switcher.run(graph)
+    return replace(result, inputs=result.inputs | {"switches": switcher.switches})
+
+
+def is_switched_on(why: str, switches: Sequence[int]) -> bool:
+    """Whether a kernel of a switchable graph, with this reason, has to run."""
+    number, _, option = why.removesuffix(OUTLIERS).partition(":")
+    return not number.isdecimal() or switches[int(number)] == int(option)

@@ -78,11 +78,15 @@ class Rewriter(Builder):
             value = new[old] = self.rebuild(old, inputs)
             value.names |= old.names
             self._uses[value] += len(graph.users[old]) + roots[old] - (value in inputs)
+        for old in graph.asides:
+            self.origins = old.origins
+            new[old] = self.rebuild(old, [new[x] for x in old.inputs])
         result = Graph(
             {name: new[value] for name, value in graph.inputs.items()},
             {name: new[value] for name, value in graph.outputs.items()},
             {check: new[v] for check, v in graph.checks.items() if new[v].number != NO_BAD_INDEX},
             graph.requirements,
+            taps={name: new[value] for name, value in graph.taps.items()},
         )
         _adopt_orphans(graph, result, new)
         # Values point back at their builder. With that cycle cut, each graph is freed when the next is made.

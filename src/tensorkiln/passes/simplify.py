@@ -3,9 +3,8 @@
 from tensorkiln.ir import dims, folding
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Value, unbroadcast
 from tensorkiln.ir.types import BOOL, F16, F32, F64, I32, I64, identity_of
-from tensorkiln.passes.patterns import unbroadcast
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 
 
@@ -155,6 +154,16 @@ def reduce_fill(g: Rewriter, value: Value) -> Value | None:
     return g.like(x, shape=value.shape) if x.number == identity_of(value.op.kind, x.dtype) else None
 
 
+@rewrites(p.Reduce)
+def reduce_rows_first(g: Rewriter, value: Value) -> Value | None:
+    """The extreme of a whole tensor is that of its rows' extremes, which can be found in parallel."""
+    assert isinstance(value.op, p.Reduce)
+    kind, (*others, last), x = value.op.kind, value.op.axes, value.inputs[0]
+    if kind not in ("max", "min") or value.size != 1 or not others or not dims.at_most(64, x.shape[last]):
+        return None
+    return g.reduce(kind, g.reduce(kind, x, [last]), others)
+
+
 RULES = (
     merge_views,
     transpose_before_repeating,
@@ -167,4 +176,5 @@ RULES = (
     compute_before_repeating,
     index_by_position,
     reduce_fill,
+    reduce_rows_first,
 )

@@ -86,4 +86,5 @@ class _Unwrapper(Rewriter):
 
 
 def as_plain_types(graph: Graph) -> Graph:
-    return graph if all(is_plain(value.dtype) for value in graph.values) else _Unwrapper([]).run(graph)
+    is_done = all(is_plain(value.dtype) for value in (*graph.values, *graph.asides))
+    return graph if is_done else _Unwrapper([]).run(graph)

@@ -4,11 +4,11 @@ The new weights are built as nodes, never computed here, so that they can be der
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.graph import Graph, Value, ancestry
+from tensorkiln.ir.graph import Graph, Value, ancestry, is_parameter, nodes_of, unbroadcast
 from tensorkiln.ir.types import is_float
-from tensorkiln.passes.patterns import is_parameter, unbroadcast
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 from tensorkiln.passes.simplify import RULES
 
@@ -70,15 +70,20 @@ FOLD = (fold_shift_into_bias, fold_scale_into_conv)
 
 
 class _SiblingMerger(Rewriter):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kind_of: Callable[[Value], Hashable]) -> None:
         super().__init__(RULES)
-        families: dict[Value, list[Value]] = defaultdict(list)
+        families: dict[Hashable, list[Value]] = defaultdict(list)
         roots = set(graph.roots)
         for value in graph.values:
-            if isinstance(value.op, p.MatMul) and not value.static and value not in roots:
+            if (
+                isinstance(value.op, p.MatMul)
+                and is_float(value.dtype)
+                and not value.static
+                and value not in roots
+            ):
                 a, b = value.inputs
                 if b.static and b.rank == 2 and _is_used_as_it_is(graph, value):
-                    families[a].append(value)
+                    families[a, kind_of(value)].append(value)
         # Each product stands for itself, or for the addition of its bias if all of its family have one.
         self._members: dict[Value, list[tuple[Value, Value]]] = {}
         for products in families.values():
@@ -100,7 +105,9 @@ class _SiblingMerger(Rewriter):
             return self._copies[old]
         position = [end for _, end in family].index(old)
         weights = [self._copy(product.inputs[1]) for product, _ in family]
-        merged = self.matmul(self._copies[family[position][0].inputs[0]], self.concat(weights, 1))
+        x, joined = self._copies[family[position][0].inputs[0]], self.concat(weights, 1)
+        op = p.MatMul(nodes=nodes_of(*(product for product, _ in family)))
+        merged = self.add(op, [x, joined], x.dtype, (*x.shape[:-1], joined.shape[1]))
         if old.fn:
             biases = [
                 _channel_vector(self, self._copy(_bias(end, product) or end)) for product, end in family
@@ -126,6 +133,6 @@ def _is_used_as_it_is(graph: Graph, value: Value) -> bool:
     return bool(users) and all(isinstance(user.op, p.View | p.Attention | p.MatMul) for user in users)
 
 
-def merge_sibling_products(graph: Graph) -> Graph:
+def merge_sibling_products(graph: Graph, kind_of: Callable[[Value], Hashable]) -> Graph:
     """x Wq, x Wk and x Wv are slices of x [Wq Wk Wv]."""
-    return _SiblingMerger(graph).run(graph)
+    return _SiblingMerger(graph, kind_of).run(graph)

@@ -13,7 +13,7 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array, DType
 from tensorkiln.runtime import host
-from tensorkiln.runtime.executor import Context, Executor
+from tensorkiln.runtime.executor import Context, Executor, flag_bytes
 from tensorkiln.runtime.plan import ALIGNMENT, Kind, Program, Segment, Step
 from tensorkiln.runtime.pool import COUNTER_WORDS, Library, StepField, shared_pool
 
@@ -116,7 +116,7 @@ class _Binding:
 
 class _CpuContext(Context[_Binding]):
     def __init__(self, executor: CpuExecutor) -> None:
-        super().__init__(executor.plan)
+        super().__init__(executor.plan, np.empty(flag_bytes(executor.plan), np.uint8))
         self._executor, self._scratch = executor, _Memory(0)
 
     def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
@@ -125,7 +125,7 @@ class _CpuContext(Context[_Binding]):
             self.unbind()
             # Pages that are never touched cost nothing, and a growing size is not bound anew at each step.
             self._scratch = _Memory(nbytes + nbytes // 2)
-        addresses = self._scratch.place(offsets)
+        addresses = self._scratch.place(offsets) | self.flag_addresses(segment)
         return _Binding(
             addresses, segment.results(sizes), _Job(self._executor, segment.steps, addresses, sizes)
         )

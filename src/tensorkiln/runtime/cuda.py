@@ -17,7 +17,7 @@ from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime import device
 from tensorkiln.runtime.device import Graph, Memory, PinnedMemory, Stream, call
-from tensorkiln.runtime.executor import Context, Executor
+from tensorkiln.runtime.executor import Context, Executor, flag_bytes
 from tensorkiln.runtime.plan import Code, Program, Segment, Step
 
 #: A short run of steps is repeated this often in one graph when it is timed, to drown the cost of a launch.
@@ -128,7 +128,9 @@ class _Binding:
 
 class _CudaContext(Context[_Binding]):
     def __init__(self, executor: CudaExecutor) -> None:
-        super().__init__(executor.plan)
+        # The device writes flags straight into host memory, which costs nothing while none is raised.
+        self._flags = PinnedMemory(flag_bytes(executor.plan))
+        super().__init__(executor.plan, self._flags.bytes)
         self._executor, self._stream = executor, Stream()
         self._memory, self._pinned = Memory(0), PinnedMemory(0)
         self._uploaded: tuple[_Binding, Sequence[Array | None]] | None = None
@@ -148,7 +150,9 @@ class _CudaContext(Context[_Binding]):
             self.unbind()
             self._pinned = PinnedMemory(staged + staged // 4 * bool(segment.symbols))
         addresses = ChainMap(
-            {b: self._memory.address + offset for b, offset in offsets.items()}, self._executor.addresses
+            {b: self._memory.address + offset for b, offset in offsets.items()},
+            self.flag_addresses(segment),
+            self._executor.addresses,
         )
         pinned = self._pinned.bytes
         return _Binding(

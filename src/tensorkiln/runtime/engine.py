@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from tensorkiln.errors import Error
+from tensorkiln.errors import Error, RangeError
 from tensorkiln.files import PathLike
 from tensorkiln.ir import flow, host
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.signature import TensorSpec
 from tensorkiln.ir.types import Array
+from tensorkiln.precision_plan import PrecisionPlan
 from tensorkiln.runtime import file
 from tensorkiln.runtime.executor import Context, Executor, executor_for, remember
 from tensorkiln.runtime.plan import Program
@@ -40,6 +42,11 @@ class Engine:
     def precision(self) -> str:
         return self.program.plan.precision
 
+    @cached_property
+    def precision_plan(self) -> PrecisionPlan:
+        """What each layer computes in, and the calibration. Pass it as `precision` to build the same again."""
+        return PrecisionPlan.parse(json.loads(self.program.plan.precision_plan))
+
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         return self._signature.inputs
@@ -66,9 +73,10 @@ class Engine:
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """New arrays by output name, in the model's order."""
-        return self._run(inputs, self._run_segment)
+        return self.run_through(inputs, self.run_segment)
 
-    def _run(self, inputs: Mapping[str, object], run_segment: flow.SegmentRunner) -> dict[str, Array]:
+    def run_through(self, inputs: Mapping[str, object], run_segment: flow.SegmentRunner) -> dict[str, Array]:
+        """As `run`, with a function in the place of `run_segment`."""
         arrays = self._signature.arrays(inputs)
         shapes = tuple([array.shape for array in arrays])
         if (sizes := self._sizes.get(shapes)) is None:
@@ -88,10 +96,16 @@ class Engine:
             seen.add(id(result))
         return outputs
 
-    def _run_segment(self, number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
-        results = self.context.run(number, inputs, sizes)
-        for check in self._plan.segments[number].checks:
+    def run_segment(self, number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
+        """Its outputs, then its taps."""
+        segment, context = self._plan.segments[number], self.context
+        if segment.alarms:
+            context.flags.fill(0)  # A run that was interrupted or timed may have left one.
+        results = context.run(number, inputs, sizes)
+        for check in segment.checks:
             check.verify(results.pop(0).item(), sizes)
+        if segment.alarms and (flag := context.raised_flag()) is not None:
+            raise RangeError(segment.alarms[flag])
         return results
 
     def trace(self, inputs: Mapping[str, object]) -> list[tuple[int, list[Array], Sizes]]:
@@ -100,9 +114,9 @@ class Engine:
 
         def record(number: int, arrays: list[Array], sizes: Sizes) -> list[Array]:
             runs.append((number, arrays, dict(sizes)))
-            return self._run_segment(number, arrays, sizes)
+            return self.run_segment(number, arrays, sizes)
 
-        self._run(inputs, record)
+        self.run_through(inputs, record)
         return runs
 
     def save(self, path: PathLike) -> None:

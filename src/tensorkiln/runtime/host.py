@@ -11,8 +11,12 @@ from llvmlite import binding
 from tensorkiln.errors import Error
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _REQUIRED = {
-    "avx512": (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    "avx512bf16": (*_AVX512, "avx512vnni", "avx512bf16"),
+    "avx512vnni": (*_AVX512, "avx512vnni"),
+    "avx512": _AVX512,
+    "avx2vnni": (*_AVX2, "avxvnni"),
     "avx2": _AVX2,
     "neon": ("neon",),
 }

@@ -15,14 +15,17 @@ from tensorkiln.ir.types import I64, Array, DType
 #: input, result: the arrays that a segment takes and gives.
 #: weight: stored in the engine file. derived: made from weights by the setup steps, and kept.
 #: scratch: reused within one segment. staging: reused within the setup.
-Kind = Literal["input", "result", "weight", "derived", "scratch", "staging"]
+#: flag: a byte that a kernel sets when a tensor leaves its range.
+Kind = Literal["input", "result", "flag", "weight", "derived", "scratch", "staging"]
 
 ALIGNMENT = 256
+#: Flags lie this many bytes apart.
+FLAG_SPACING = 16
 
 
 @dataclass(frozen=True)
 class Block:
-    """A piece of memory. Inputs, results and weights are also numbered within their kind."""
+    """A piece of memory. Inputs, results, flags and weights are also numbered within their kind."""
 
     kind: Kind
     nbytes: Dim
@@ -44,7 +47,8 @@ class Step:
     """One launch: its arguments are the addresses of `reads`, those of `writes`, then `symbols`.
 
     A step depends on the earlier ones that touch a block which either of them writes. `tasks` is the number
-    of independent pieces of work, and `work` a rough count of the operations in all of them.
+    of independent pieces of work, and `work` a rough count of the operations in all of them. `why` says what
+    chose its `precision`.
     """
 
     code: int
@@ -55,13 +59,16 @@ class Step:
     work: Dim
     tactic: str
     nodes: tuple[tuple[str, str], ...]
+    precision: str
+    why: str
 
 
 @dataclass(frozen=True)
 class Segment:
     """A straight run of kernels: one native call, or one CUDA graph.
 
-    `blocks` are its inputs, results and scratch. Its results are those of its `checks`, then its `outputs`.
+    `blocks` are its inputs, results, flags and scratch. Its results are those of its `checks`, then its
+    `outputs`, then its `taps`. `alarms` has the message for each flag.
     `symbols` are all that its sizes depend on, and `limits` keep those within what its kernels can index.
     """
 
@@ -71,23 +78,31 @@ class Segment:
     outputs: tuple[TensorSpec, ...]
     symbols: tuple[Symbol, ...]
     limits: tuple[Requirement, ...]
+    alarms: tuple[str, ...]
+    taps: tuple[TensorSpec, ...]
 
     def results(self, sizes: Sizes) -> list[tuple[tuple[int, ...], DType]]:
-        outputs = [(dims.resolve_shape(spec.shape, sizes), spec.dtype) for spec in self.outputs]
+        outputs = [(dims.resolve_shape(spec.shape, sizes), spec.dtype) for spec in self.outputs + self.taps]
         return [((), I64)] * len(self.checks) + outputs
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`setup` runs once, when the engine is loaded. `body` is an inference; its runs number `segments`."""
+    """`setup` runs once, when the engine is loaded. `body` is an inference; its runs number `segments`.
+
+    `precision` names the types that were permitted, and `precision_plan` is the text of what was chosen.
+    With `invented_ranges`, 8-bit layers were calibrated on generated inputs.
+    """
 
     target: str
-    precision: str
     signature: Signature
     blocks: tuple[Block, ...]
     setup: tuple[Step, ...]
     segments: tuple[Segment, ...]
     body: Body[int]
+    precision: str = "fp32"
+    precision_plan: str = ""
+    invented_ranges: bool = False
 
     @property
     def steps(self) -> list[Step]:

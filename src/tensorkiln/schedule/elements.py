@@ -10,6 +10,8 @@ from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Dim, Shape
 from tensorkiln.ir.expr import Buffer, Expr, Lookup
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.stage import Store
+from tensorkiln.ir.types import BOOL
 
 Guards = tuple[Dim, ...]
 
@@ -26,6 +28,7 @@ class Elements:
         self.buffers: dict[Value, Buffer] = {}
         self.computed: set[Value] = set()
         self.known: dict[tuple[Value, Shape, Guards], Expr] = {}
+        self.flags: list[Store] = []
 
     def buffer(self, value: Value) -> Buffer:
         return self.buffers.setdefault(
@@ -59,6 +62,15 @@ class Elements:
                 return result.cast(value.dtype)
             case p.Map(fn):
                 return Expr(fn, value.dtype, [self.read(x, index, guards) for x in inputs])
+            case p.Watch(limit, nan):
+                x = self.read(inputs[0], index, guards)
+                beyond = expr.within(
+                    guards, ~(abs(x) <= limit) if nan else abs(x) > limit, expr.const(0, BOOL)
+                )
+                flag = Value(value.builder, op, (), BOOL, ())
+                flag.static = False
+                self.flags.append(Store(self.buffer(flag), 0, beyond, role="flag"))
+                return x
             case p.View():
                 return self.read(inputs[0], _source_index(value, index), guards)
             case p.Pad(before, number):

@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Axis, Shape
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import Graph, Value, is_parameter
 from tensorkiln.ir.stage import stride
 
 #: These keep each kernel, and the time to compile it, bounded however long a chain of maps is.
 LARGEST_GROUP = 128
 DEEPEST_LOOSE = 48
 
-_ANCHORS = (p.MatMul, p.Conv, p.Pool, p.Attention, p.Reduce, p.Scan)
+_ANCHORS = (p.Product, p.Pool, p.Reduce, p.Scan)
 
 
 def axes_for(shape: Shape, prefix: str = "i") -> tuple[Axis, ...]:
@@ -29,10 +29,6 @@ def axes_for(shape: Shape, prefix: str = "i") -> tuple[Axis, ...]:
 
 def is_stored_data(value: Value) -> bool:
     return isinstance(value.op, p.Input | p.Weight) or (isinstance(value.op, p.Literal) and value.static)
-
-
-def is_depthwise(value: Value) -> bool:
-    return isinstance(value.op, p.Conv) and value.op.groups > 1 and value.inputs[1].shape[-1] == 1
 
 
 def is_assembled(value: Value) -> bool:
@@ -80,7 +76,7 @@ class Group:
         index, source = indices.pop(), value.inputs[0]
         rows = [axis.dim for axis in self.rows]
         match value.op:
-            case p.Map():
+            case p.Map() | p.Watch():
                 return index
             case p.Reshape():
                 return dims.reindex(index, source.shape, value.shape)
@@ -182,7 +178,7 @@ class Fusion:
             for position, x in enumerate(value.inputs):
                 # A product's weights are read once, by the recipe that packs them.
                 packed = position == 1 and x.static and isinstance(value.op, p.MatMul | p.Conv)
-                rereads = isinstance(value.op, p.Broadcast | p.MatMul | p.Conv | p.Pool | p.Attention)
+                rereads = isinstance(value.op, p.Broadcast | p.Product | p.Pool)
                 rereads |= isinstance(value.op, p.Gather) and position == 0
                 seen = readings[x]
                 seen.kernels |= {value} if packed else reading.kernels
@@ -201,9 +197,16 @@ class Fusion:
         if isinstance(value.op, p.View) or _widens(value):
             return False
         users = self.graph.users[value]
-        at_several_indices = len(users) > 1 and not all(isinstance(u.op, p.Map | p.Reduce) for u in users)
+        at_several_indices = len(users) > 1 and not all(
+            isinstance(u.op, p.Map | p.Watch | p.Reduce) for u in users
+        )
         return reading.repeatedly or len(reading.kernels) > 1 or at_several_indices
 
 
-def _widens(value: Value) -> bool:
-    return value.fn == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
+def _widens(value: Value, steps: int = 4) -> bool:
+    """Whether it only decodes a narrower tensor: it is a cast, or one with a few scales and shifts after it."""
+    if value.fn == "cast":
+        return value.dtype.itemsize > value.inputs[0].dtype.itemsize
+    varying = [x for x in value.inputs if not is_parameter(x)]
+    is_affine = value.fn in ("add", "sub", "mul") and len(varying) == 1
+    return is_affine and steps > 0 and _widens(varying[0], steps - 1)

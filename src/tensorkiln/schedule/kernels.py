@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln.ir import dims, expr
@@ -12,27 +12,73 @@ from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Axis, Dim, Shape
 from tensorkiln.ir.expr import Expr, Substitution
-from tensorkiln.ir.graph import Graph, Origin, Value
+from tensorkiln.ir.graph import Graph, Origin, Value, is_depthwise
+from tensorkiln.ir.partition import part as part_of
 from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, merged, result, stride
-from tensorkiln.ir.types import identity_of
+from tensorkiln.ir.types import F32, F64, I32, OWN_TYPE, identity_of, type_name
 from tensorkiln.schedule.elements import Elements
-from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_assembled, is_depthwise, is_stored_data
+from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_assembled, is_stored_data
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`values` are what the stage's buffers hold, by slot."""
+    """`values` are what the stage's buffers hold, by slot. An `aside` serves only the taps."""
 
     stage: Stage
     values: tuple[Value, ...]
     origins: tuple[Origin, ...]
+    anchor: Value | None = None
+    aside: bool = False
+
+    @property
+    def precision(self) -> str:
+        """The type that it multiplies in, or else computes in; then any narrower that it stores."""
+        stage = self.stage.untapped
+        stored = [type_name(buffer.dtype) for buffer in stage.writes if buffer not in stage.flags]
+        if self.anchor is None or not isinstance(self.anchor.op, p.Product):
+            own = next(
+                (type_name(t) for t in (F64, F32) if any(node.dtype == t for node in stage.nodes)), stored[0]
+            )
+        elif self.anchor.dtype == I32:
+            narrow = any(buffer.dtype.itemsize == 1 for buffer in stage.reads)
+            own = "int8" if narrow else "int32"
+        else:
+            own = "tf32" if self.anchor.op.tf32 else type_name(self.anchor.inputs[0].dtype)
+        return own if set(stored) == {own} else f"{own} -> {', '.join(dict.fromkeys(stored))}"
+
+    @property
+    def why(self) -> str:
+        if self.anchor is None or not isinstance(self.anchor.op, p.Product):
+            return "only products are narrowed"
+        return self.anchor.op.why or ("the model's own scales" if self.anchor.dtype == I32 else OWN_TYPE)
 
 
 def schedule(graph: Graph) -> tuple[Graph, list[Kernel]]:
-    """The kernels in an order that can run, and the graph with a value of its own for each result."""
+    """The kernels in an order that can run, and the graph with a value of its own for each result and tap.
+
+    What the taps need from inside a kernel becomes one more store of it. Kernels of their own do the rest.
+    """
     graph = _with_distinct_results(graph)
-    return graph, _Scheduler(Fusion(graph)).kernels
+    fusion = Fusion(graph)
+    if not graph.taps:
+        return graph, _Scheduler(fusion).kernels
+    formed = {value for value in (*fusion.stored, *fusion.group_of) if not value.static}
+    side, sources = part_of(graph.taps, formed)
+    kernels = _Scheduler(fusion, set(sources.values()) - fusion.stored).kernels
+    side, asides = schedule(side)
+    asides = [replace(k, values=tuple(sources.get(v, v) for v in k.values), aside=True) for k in asides]
+    return replace(graph, taps=side.outputs), _interleaved(kernels, asides)
+
+
+def _interleaved(kernels: Sequence[Kernel], asides: Sequence[Kernel]) -> list[Kernel]:
+    """Each aside runs as early as it can, so that what it reads need not be kept."""
+    ready: dict[Value, int] = {}
+    places = []
+    for number, kernel in enumerate([*kernels, *asides]):
+        places.append(max(ready.get(value, -1) for value in kernel.values) if kernel.aside else number)
+        ready |= {kernel.values[buffer.slot]: places[-1] for buffer in kernel.stage.writes}
+    return [kernel for _, kernel in sorted(zip(places, [*kernels, *asides]), key=lambda pair: pair[0])]
 
 
 def _with_distinct_results(graph: Graph) -> Graph:
@@ -58,8 +104,8 @@ def _only_moves(value: Value) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, fusion: Fusion) -> None:
-        self.fusion, self.stored = fusion, set(fusion.stored)
+    def __init__(self, fusion: Fusion, tapped: Container[Value] = ()) -> None:
+        self.fusion, self.stored, self.tapped = fusion, set(fusion.stored), tapped
         self.kernels: list[Kernel] = []
         self._starts: dict[Value, dict[Value, list[Dim]]] = {}
         self.computing = {o for v in fusion.order if not v.static and not _only_moves(v) for o in v.origins}
@@ -98,10 +144,12 @@ class _Scheduler:
             for start in self._starts[whole][part]
         ]
 
-    def _add(self, stage: Stage, elements: Elements) -> None:
+    def _add(self, stage: Stage, elements: Elements, anchor: Value | None = None) -> None:
         # A node is listed where it computes, and not wherever its result is viewed or widened.
         origins = (v.origins - self.computing if _only_moves(v) else v.origins for v in elements.computed)
-        self.kernels.append(Kernel(stage, tuple(elements.buffers), tuple(sorted(set().union(*origins)))))
+        self.kernels.append(
+            Kernel(stage, tuple(elements.buffers), tuple(sorted(set().union(*origins))), anchor)
+        )
 
     def _add_copy(self, value: Value, destination: Value) -> None:
         elements, axes = Elements(self.stored), axes_for(value.shape)
@@ -114,7 +162,7 @@ class _Scheduler:
             element, offsets = elements.read(value, index), self._places(value, destination, index)
         stores = tuple(Store(elements.buffer(destination), offset, element) for offset in offsets)
         elements.computed.add(destination)
-        self._add(_coalesced(Loops(axes, stores)), elements)
+        self._add(_coalesced(Loops(axes, (*stores, *elements.flags))), elements)
         self.stored.add(destination)
 
     def _add_scatter(self, value: Value) -> None:
@@ -128,7 +176,7 @@ class _Scheduler:
         # Updates can meet only along the axes that do not index the result directly.
         inner = tuple(axis for number, axis in enumerate(axes) if op.kind and number not in op.sources)
         elements.computed.add(value)
-        self._add(_coalesced(Loops(axes, (store,), inner)), elements)
+        self._add(_coalesced(Loops(axes, (store, *elements.flags), inner)), elements)
 
     def _direct(self, value: Value, index: Shape, along: Sequence[Axis], guarded: bool = False) -> None:
         """Stores `value` unless an element of it is a plain load with even steps `along` these axes."""
@@ -146,13 +194,13 @@ class _Scheduler:
             running = Expr("scan", anchor.dtype, [term], (anchor.op.kind, along))
             self._add(_coalesced(self._loops(group, elements, running, along)), elements)
         elif isinstance(anchor.op, p.Pool) or is_depthwise(anchor):
-            self._add(_coalesced(self._window_loops(group, elements)), elements)
+            self._add(_coalesced(self._window_loops(group, elements)), elements, anchor)
         elif isinstance(anchor.op, p.Attention):
-            self._add(self._attention(group, elements), elements)
+            self._add(self._attention(group, elements), elements, anchor)
         elif isinstance(anchor.op, p.Conv):
-            self._add(self._conv(group, elements), elements)
+            self._add(self._conv(group, elements), elements, anchor)
         else:
-            self._add(self._matmul(group, elements), elements)
+            self._add(self._matmul(group, elements), elements, anchor)
 
     def _stores(self, group: Group, elements: Elements, anchor: Expr | None) -> tuple[Store, ...]:
         stores = []
@@ -176,7 +224,18 @@ class _Scheduler:
                 stores += [
                     Store(elements.buffer(whole), at, element) for at in self._places(value, whole, index)
                 ]
-        return tuple(stores)
+        # Taps come last, so that the other buffers have the numbers that they have without them.
+        taps = (
+            Store(
+                elements.buffer(value),
+                dims.flatten(index, value.shape),
+                elements.known[value, index, ()],
+                role="tap",
+            )
+            for value, index in group.members.items()
+            if value in self.tapped
+        )
+        return (*stores, *elements.flags, *taps)
 
     def _loops(self, group: Group, elements: Elements, anchor: Expr | None, inner: Sequence[Axis]) -> Loops:
         return Loops(group.axes, self._stores(group, elements, anchor), tuple(inner))
@@ -237,8 +296,9 @@ class _Scheduler:
         (batch, m, n, tap, k), values = _merged_roles(("b", "m", "n", "t", "k"), roles)
         if last is not None:
             values[group.axes[-1]] = dims.substitute(last, dict(values.items()))
-        dtype = group.anchor.dtype
-        stage = Contraction((batch, m, n), self._stores(group, elements, result(dtype)), tap, k, a, b, dtype)
+        dtype, tf32 = group.anchor.dtype, isinstance(group.anchor.op, p.Product) and group.anchor.op.tf32
+        stores = self._stores(group, elements, result(dtype))
+        stage = Contraction((batch, m, n), stores, tap, k, a, b, dtype, tf32)
         return stage.substituted(Substitution(values, reductions={group.rows: (n,)}))
 
     def _attention(self, group: Group, elements: Elements) -> Attention:
@@ -257,7 +317,9 @@ class _Scheduler:
         score = Substitution(nodes=extras)(anchor.op.score)
         axes, values = _merged_roles(("b", "m", "e"), [heads, [row], [column]])
         stores = self._stores(group, elements, result(anchor.dtype))
-        stage = Attention(axes, stores, key, depth, q, k, v, score, anchor.op.zero_nan, anchor.dtype)
+        stage = Attention(
+            axes, stores, key, depth, q, k, v, score, anchor.op.zero_nan, anchor.dtype, anchor.op.tf32
+        )
         return stage.substituted(Substitution(values))
 
 
@@ -277,7 +339,7 @@ def _merged_roles(
 
 def _coalesced(stage: Loops) -> Loops:
     """Drops axes of extent 1, and joins neighbours that every index treats as one."""
-    indices = set(stage.indices())
+    indices = set(stage.untapped.indices())
 
     def joins(first: Axis, second: Axis) -> bool:
         steps = [(stride(index, first), stride(index, second)) for index in indices]

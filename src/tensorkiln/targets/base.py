@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from tensorkiln.config import Abilities
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Buffer, Expr, Substitution
@@ -69,12 +70,8 @@ class Target(Protocol):
         """What identifies the code generator for the cache."""
 
     @property
-    def channel_alignment(self) -> int:
-        """The number of channels that a convolution likes to load at once."""
-
-    @property
-    def multiplies_fp16(self) -> bool:
-        """Whether its products take float16 operands."""
+    def abilities(self) -> Abilities:
+        """What the passes need to know."""
 
     @property
     def largest_buffer(self) -> int:

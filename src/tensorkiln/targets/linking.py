@@ -11,6 +11,7 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.flow import Body
 from tensorkiln.ir.graph import Origin
+from tensorkiln.ir.primitives import Watch
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime.plan import Block, Code, Kind, Plan, Program, Segment, Step
@@ -28,13 +29,15 @@ class Placed:
     launches: Candidate
     tensors: Sequence[Tensor]
     origins: Sequence[Origin] = ()
+    precision: str = ""
+    why: str = ""
 
 
 @dataclass(frozen=True)
 class _Use:
     launch: Launch
     tensors: list[Tensor]
-    origins: Sequence[Origin]
+    kernel: Placed
 
 
 class Linker:
@@ -58,7 +61,9 @@ class Linker:
         checks: Sequence[IndexCheck],
         outputs: Sequence[TensorSpec],
         limits: tuple[Requirement, ...] = (),
+        taps: Sequence[TensorSpec] = (),
     ) -> None:
+        """The `results` are those of the checks, then the outputs, then the taps."""
         uses = [use for number, kernel in enumerate(kernels) for use in self._uses(kernel, number)]
         for use in uses:
             for tensor, buffer in zip(use.tensors, use.launch.stage.buffers):
@@ -67,13 +72,26 @@ class Linker:
         first, used = len(self._blocks), {tensor for use in uses for tensor in use.tensors}
         own = {t: self._add("input", t, n) for n, t in enumerate(inputs) if t in used}
         own |= {t: self._add("result", t, n) for n, t in enumerate(results)}
+        written = ((t, b, use) for use in uses for t, b in zip(use.tensors, use.launch.stage.buffers))
+        flags = list(dict.fromkeys(t for t, buffer, use in written if buffer in use.launch.stage.flags))
+        own |= {t: self._add("flag", t, n) for n, t in enumerate(flags)}
+        alarms = tuple(flag.message if isinstance(flag, Watch) else "" for flag in flags)
         steps = self._steps(uses, own, "scratch")
         sizes = [block.nbytes for block in self._blocks[first:]] + [check.extent for check in checks]
-        sizes += [dim for spec in outputs for dim in spec.shape]
+        sizes += [dim for spec in (*outputs, *taps) for dim in spec.shape]
         sizes += [symbol.dim for use in uses for symbol in use.launch.stage.symbols]
         blocks = tuple(range(first, len(self._blocks)))
         self._segments.append(
-            Segment(steps, blocks, tuple(checks), tuple(outputs), dims.symbols_in(sizes), limits)
+            Segment(
+                steps,
+                blocks,
+                tuple(checks),
+                tuple(outputs),
+                dims.symbols_in(sizes),
+                limits,
+                alarms,
+                tuple(taps),
+            )
         )
 
     def _uses(self, kernel: Placed, number: int) -> Iterable[_Use]:
@@ -86,7 +104,7 @@ class Linker:
                 tensors.setdefault(
                     buffer.slot, recipe if launch.static else (len(self._segments), number, buffer.slot)
                 )
-            use = _Use(launch, [tensors[buffer.slot] for buffer in launch.stage.buffers], kernel.origins)
+            use = _Use(launch, [tensors[buffer.slot] for buffer in launch.stage.buffers], kernel)
             self._nbytes |= {t: b.size * b.dtype.itemsize for t, b in zip(use.tensors, launch.stage.buffers)}
             if launch.static:
                 assert all(buffer.static for buffer in launch.stage.reads)
@@ -126,17 +144,17 @@ class Linker:
                 tasks=launch.tactic.tasks(launch.stage),
                 work=launch.work,
                 tactic=repr(launch.tactic),
-                nodes=tuple((origin.name, origin.op_type) for origin in use.origins),
+                nodes=tuple((origin.name, origin.op_type) for origin in use.kernel.origins),
+                precision=use.kernel.precision,
+                why=use.kernel.why,
             )
 
         return tuple(map(step, uses))
 
-    def program(
-        self, target: str, precision: str, signature: Signature, body: Body[int], driver: Code | None
-    ) -> Program:
+    def program(self, target: str, signature: Signature, body: Body[int], driver: Code | None) -> Program:
         recipes = list(self._recipes.values())
         for tensor in (tensor for use in recipes for tensor in use.tensors if tensor in self._weights):
             self._fix(tensor)
         setup = self._steps(recipes, {}, "staging")
-        plan = Plan(target, precision, signature, tuple(self._blocks), setup, tuple(self._segments), body)
+        plan = Plan(target, signature, tuple(self._blocks), setup, tuple(self._segments), body)
         return Program(plan, tuple(self._numbers), tuple(self._stored), driver)

@@ -42,6 +42,7 @@ class Tuner:
         self.code: dict[str, Code] = {}
         self.driver = self._cached_code("driver") or self._keep_code("driver", target.driver())
         self._entries: dict[Stage, _Entry] = {}
+        self._winners: dict[str, int] = {}
 
     def enter(self, kernels: Sequence[Kernel], requirements: Sequence[Requirement]) -> None:
         """Kernels are only ever run at sizes that meet their requirements, which keep their reads in bounds."""
@@ -53,35 +54,45 @@ class Tuner:
         valid = sizing.valid_sizes(requirements, preferred)
         for kernel in kernels:
             stage = kernel.stage
-            elements = sum(dims.resolve(buffer.size, valid or preferred) for buffer in stage.buffers)
+            elements = sum(dims.resolve(buffer.size, valid or preferred) for buffer in stage.untapped.buffers)
             can_run = self.device is not None and valid is not None and elements <= _LARGEST_TRIAL
-            timed = can_run and not stage.writes[0].static and not stage.scatters
-            self._entries.setdefault(stage, _Entry(kernel, valid or preferred, timed))
+            timed = can_run and not stage.writes[0].static and not stage.scatters and not kernel.aside
+            if stage not in self._entries or timed > self._entries[stage].timed:
+                self._entries[stage] = _Entry(kernel, valid or preferred, timed)
 
-    def choose(self) -> dict[Stage, Candidate]:
-        """Also fills `code` for every launch of the winners."""
-        fields = {stage: self.target.candidates(stage, entry.sizes) for stage, entry in self._entries.items()}
-        contested = {stage: entry for stage, entry in self._entries.items() if entry.timed}
-        for stage, entry in list(contested.items()):
-            if (winner := self.cache.get(self._key(entry))) is not None:
-                fields[stage] = [fields[stage][winner[0]]]
-                del contested[stage]
+    def choose(self, thorough: bool = True) -> dict[Stage, Candidate]:
+        """A candidate for each kernel that was entered, with `code` for its launches.
 
-        entrants = (field if stage in contested else field[:1] for stage, field in fields.items())
+        Unless it is `thorough`, a kernel that has never been timed takes its likeliest candidate.
+        """
+        entries, self._entries = self._entries, {}
+        fields = {stage: self.target.candidates(stage, entry.sizes) for stage, entry in entries.items()}
+        contested = {}
+        for stage, entry in entries.items():
+            if (winner := self._winner(entry)) is not None:
+                fields[stage] = [fields[stage][winner]]
+            elif entry.timed and thorough:
+                contested[stage] = self.target.candidates(stage.untapped, entry.sizes)
+
+        entrants = (contested.get(stage, field[:1]) for stage, field in fields.items())
         self._compile(launch for field in entrants for candidate in field for launch in candidate)
-        chosen = {
-            s: self._first_that_fits(f, self._entries[s].kernel)
-            for s, f in fields.items()
-            if s not in contested
-        }
-        for done, (stage, entry) in enumerate(contested.items()):
+        for done, (stage, field) in enumerate(contested.items()):
             self.progress("tuning kernels", done, len(contested))
-            chosen[stage] = self._contest(entry, list(filter(self._fits, fields[stage])))
-            self.cache.put(self._key(entry), fields[stage].index(chosen[stage]))
-        return chosen
+            if (winner := self._winner(entries[stage])) is None:
+                winner = field.index(self._contest(entries[stage], list(filter(self._fits, field))))
+                self._winners[key := self._key(entries[stage])] = winner
+                self.cache.put(key, winner)
+            fields[stage] = [fields[stage][winner]]
+        self._compile(launch for field in fields.values() for launch in field[0])
+        return {stage: self._first_that_fits(field, entries[stage].kernel) for stage, field in fields.items()}
+
+    def _winner(self, entry: _Entry) -> int | None:
+        if entry.timed and (key := self._key(entry)) not in self._winners and (kept := self.cache.get(key)):
+            self._winners[key] = kept[0]
+        return self._winners.get(key) if entry.timed else None
 
     def _key(self, entry: _Entry) -> str:
-        stage = entry.kernel.stage
+        stage = entry.kernel.stage.untapped
         return digest(
             "winner", self.toolchain, self.device, stage, [entry.sizes[s.name] for s in stage.symbols]
         )
@@ -116,7 +127,7 @@ class Tuner:
         raise _failure(kernel, f"fits {self.target.name}")
 
     def _contest(self, entry: _Entry, field: Sequence[Candidate]) -> Candidate:
-        trial = Trial(entry.kernel.stage, entry.sizes)
+        trial = Trial(entry.kernel.stage.untapped, entry.sizes)
         contexts = [trial.load(candidate, self.code, self.target.name, self.driver) for candidate in field]
         best = [float("inf")] * len(field)
         # Rounds alternate between the candidates, so that a busy moment does not decide.

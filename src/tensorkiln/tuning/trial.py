@@ -10,10 +10,11 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Atom, Sizes
 from tensorkiln.ir.expr import FOLDS, Buffer
 from tensorkiln.ir.flow import Body
+from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.numeric import NumpySpeller
 from tensorkiln.ir.signature import Signature, TensorSpec
 from tensorkiln.ir.stage import Stage
-from tensorkiln.ir.types import BOOL, F16, F64, Array, is_float
+from tensorkiln.ir.types import BOOL, F16, F64, I8, U8, Array, is_float
 from tensorkiln.runtime.executor import Context, executor_for
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Candidate
@@ -24,14 +25,16 @@ _POINTS = 48
 #: Where each point needs long reductions, there are fewer, to stay near this many operations.
 _EFFORT = 2**24
 _FEWEST_POINTS = 4
+#: For a kernel that reads or writes these types.
+_TOLERANCES = {F16: 5e-3, BF16: 2e-2, FP8: 5e-3}
 
 
 def _made_up(buffer: Buffer, size: int, rng: np.random.Generator) -> Array:
     """Small multiples of 1/8, whose sums are exact in any order, so that rounding cannot hide a fault."""
     numbers = rng.integers(-4, 5, min(size, 65521), np.int8)
-    values = (
-        numbers / 8 if is_float(buffer.dtype) else numbers > 0 if buffer.dtype == BOOL else np.abs(numbers)
-    )
+    if is_float(buffer.dtype) or buffer.dtype == FP8:
+        return np.resize((numbers / 8).astype(buffer.dtype), size)
+    values = numbers > 0 if buffer.dtype == BOOL else numbers if buffer.dtype == I8 else np.abs(numbers)
     return np.resize(values.astype(buffer.dtype), size)
 
 
@@ -41,6 +44,7 @@ class Trial:
         rng = np.random.default_rng(0)
         self.memory = {b.slot: _made_up(b, dims.resolve(b.size, sizes), rng) for b in stage.reads}
         self.inputs = [self.memory[buffer.slot] for buffer in stage.reads if not buffer.static]
+        self.results = [buffer for buffer in stage.writes if buffer not in stage.flags]
         self.points = self._sample(rng)
 
     def load(
@@ -52,11 +56,11 @@ class Trial:
         linker.add_segment(
             [Placed(candidate, range(1 + max(buffer.slot for buffer in stage.buffers)))],
             [buffer.slot for buffer in stage.reads if not buffer.static],
-            [buffer.slot for buffer in stage.writes],
+            [buffer.slot for buffer in self.results],
             (),
-            [TensorSpec("", buffer.dtype, (buffer.size,)) for buffer in stage.writes],
+            [TensorSpec("", buffer.dtype, (buffer.size,)) for buffer in self.results],
         )
-        return executor_for(linker.program(target, "", Signature((), (), ()), Body((), ()), driver)).context()
+        return executor_for(linker.program(target, Signature((), (), ()), Body((), ()), driver)).context()
 
     def _sample(self, rng: np.random.Generator) -> Mapping[Atom, Array]:
         extents = dims.resolve_shape([axis.extent for axis in self.stage.axes], self.sizes)
@@ -73,15 +77,21 @@ class Trial:
             return True
         own = NumpySpeller(points=self.points, memory=self.memory, sizes=self.sizes)
         wide = NumpySpeller(None, lambda t: F64 if is_float(t) else t, self.points, self.memory, self.sizes)
-        rounds = any(buffer.dtype == F16 for buffer in self.stage.buffers)
+        rough = max(_TOLERANCES.get(buffer.dtype, 1e-4) for buffer in self.stage.reads + self.stage.writes)
+        rough = max(rough, _TOLERANCES[F16] * getattr(self.stage, "tf32", False))
+        has_floats = any(is_float(node.dtype) for node in self.stage.nodes)
         with np.errstate(all="ignore"):
             for store in self.stage.as_loops().stores:
-                found = results[self.stage.writes.index(store.buffer)][own.position(store.offset)]
+                if store.role == "flag":
+                    continue
+                found = results[self.results.index(store.buffer)][own.position(store.offset)]
                 expected, exact = own(store.value).astype(F64), wide(store.value).astype(F64)
-                tolerance = 5e-3 if rounds else 1e-4
+                tolerance = 0.13 if store.buffer.dtype == FP8 else rough
                 floor = (
                     tolerance * np.abs(exact[np.isfinite(exact)]).mean() if np.isfinite(exact).any() else 0.0
                 )
+                if store.buffer.dtype in (I8, U8) and has_floats:
+                    floor = 1.0  # Made-up data is full of ties, which may be rounded either way.
                 # Where the precision alone changes the answer, there is no one right answer.
                 settled = np.isclose(expected, exact, tolerance / 4, floor / 4, equal_nan=True)
                 if (

@@ -11,8 +11,8 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Substitution
 from tensorkiln.ir.stage import Contraction, Loops, result, stride
-from tensorkiln.ir.types import F32
 from tensorkiln.targets.base import guarded, tabulate
+from tensorkiln.targets.cpu.dots import Dot
 from tensorkiln.targets.cpu.emit import FLOAT, I8, Int, V
 from tensorkiln.targets.cpu.isa import Isa
 from tensorkiln.targets.cpu.microkernel import Tile
@@ -24,13 +24,29 @@ _TALLEST_BLOCK = 256
 _ENOUGH_TASKS = 48
 
 
+def _per_word(stage: Contraction) -> int:
+    return 4 // stage.a.dtype.itemsize
+
+
+def in_whole_words(stage: Contraction) -> tuple[list[Loops], Contraction]:
+    """If the rows of `a` are not runs of whole words, a copy in which they are, and the stage that reads it."""
+    size, old = _per_word(stage), stage.k
+    if size == 1 or (dims.mod(old.extent, size) == 0 and stride(stage.a.indices[0], old) == 1):
+        return [], stage
+    k = Axis(old.name, dims.ceildiv(old.extent, size) * size)
+    a, b = (guarded(Substitution({old: k.dim})(x), old.extent - 1 - k.dim) for x in (stage.a, stage.b))
+    copy, load = tabulate(stage, a, [*stage.axes[:2], stage.tap, k])
+    return [copy], replace(stage, k=k, a=load, b=b)
+
+
 @dataclass(frozen=True)
 class Tiled:
     """A task is `tiles` register tiles of `rows` by `vectors`, all against one panel of packed weights.
 
     It works through the panel in slabs of about `depth` lines, which stay in cache for all of its tiles
     while the next slab is prefetched. With `panels_outermost`, neighbouring tasks share their weights;
-    otherwise they share their activations.
+    otherwise they share their activations. A line holds a word for each column, which for narrow types is
+    several steps along k.
     """
 
     rows: int
@@ -39,12 +55,14 @@ class Tiled:
     tiles: int
     depth: int
     panels_outermost: bool
+    dot: Dot
 
     @classmethod
-    def candidates(cls, stage: Contraction, isa: Isa, sizes: Sizes) -> Iterator[Tiled]:
+    def candidates(cls, stage: Contraction, isa: Isa, dot: Dot, sizes: Sizes) -> Iterator[Tiled]:
         batch, m, n, taps, k = (
             max(dims.resolve(axis.extent, sizes), 1) for axis in (*stage.axes, stage.tap, stage.k)
         )
+        k = -(-k // _per_word(stage))
 
         def cost(tile: tuple[int, int]) -> float:
             """Cycles for each k: the tile's multiply-adds, and a little for each load."""
@@ -60,21 +78,29 @@ class Tiled:
             # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
             tallest = min(_TALLEST_BLOCK, max(2**17 // k, 128)) // rows
             blocks = max(-(-row_tiles // tallest), min(-(-_ENOUGH_TASKS // panels), row_tiles // 4))
-            yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n > m)
+            yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n > m, dot)
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes
 
     def pack(self, stage: Contraction) -> tuple[Loops, Contraction]:
-        """The stage that lays `b` out as [batch, panel, tap, k, column], and the one that reads it so."""
+        """The stage that lays `b` out as [batch, panel, tap, line, column, word], and the one that reads it so."""
         batch, _, n = stage.axes
         panel, column = Axis("panel", dims.ceildiv(n.extent, self.columns)), Axis("column", self.columns)
         position = panel.dim * self.columns + column.dim
-        element = guarded(Substitution({n: position})(stage.b), n.extent - 1 - position)
-        packing, load = tabulate(stage, element, [batch, panel, stage.tap, stage.k, column])
-        unpacked = Substitution({panel: n.dim // self.columns, column: n.dim % self.columns})
-        return packing, replace(stage, b=unpacked(load))
+        k, size = stage.k.dim, _per_word(stage)
+        line, within = Axis("line", stage.k.extent // size), Axis("within", size)
+        moved = Substitution({n: position, stage.k: line.dim * size + within.dim})(stage.b)
+        element = guarded(moved, n.extent - 1 - position)
+        packing, load = tabulate(stage, element, [batch, panel, stage.tap, line, column, within])
+        places = {
+            panel: n.dim // self.columns,
+            column: n.dim % self.columns,
+            line: k // size,
+            within: k % size,
+        }
+        return packing, replace(stage, b=Substitution(places)(load))
 
     def _extents(self, stage: Contraction) -> list[Dim]:
         batch, m, n = (axis.extent for axis in stage.axes)
@@ -86,7 +112,7 @@ class Tiled:
 
     def _slabs(self, stage: Contraction) -> tuple[int, Dim, int]:
         """A slab is some whole taps or a piece of one: (taps in a slab, pieces in a tap, lines in a piece)."""
-        k = stage.k.extent
+        k = stage.k.extent // _per_word(stage)
         if not isinstance(k, int):
             return 1, dims.maximum(dims.ceildiv(k, self.depth), 1), self.depth
         pieces = max(-(-k // self.depth), 1)
@@ -98,7 +124,9 @@ class Tiled:
         if self.panels_outermost:
             block, panel = panel, block
         scope = root.at({batch: item})
-        height, taps, k = (scope.position(axis.extent) for axis in (m, stage.tap, stage.k))
+        height, taps, k = map(
+            scope.position, (m.extent, stage.tap.extent, stage.k.extent // _per_word(stage))
+        )
         top = block * (self.rows * self.tiles)
         bottom = (top + self.rows * self.tiles).min(height)
         panel_number = item * scope.position(dims.ceildiv(n.extent, self.columns)) + panel
@@ -119,9 +147,9 @@ class Tiled:
 
             with f.loop(top, bottom, self.rows) as row:
                 stored = f.address(sums, FLOAT, (row - top) * self.columns)
-                tile = Tile(f, self.rows, self.vectors, self.lanes)
+                tile = Tile(f, self.rows, self.vectors, self.lanes, self.dot)
                 with f.loop(0, tap_count) as tap:
-                    here = scope.at({stage.tap: first_tap + tap, stage.k: first_k})
+                    here = scope.at({stage.tap: first_tap + tap, stage.k: first_k * _per_word(stage)})
                     # Rows past the end repeat the last one, and their sums are never used.
                     points = [here.at({m: (row + r).min(height - 1)}) for r in range(self.rows)]
                     ahead = f.address(
@@ -147,7 +175,7 @@ class Tiled:
                     first = panel * self.vectors
                     for point in scope.at({m: r}).vectors(n, self.lanes, first, self.vectors):
                         offset = (r - top) * self.columns + (point.block - first) * self.lanes
-                        point.known[result(F32)] = f.load(f.address(sums, FLOAT, offset), tile.vector)
+                        point.known[result(stage.dtype)] = f.load(f.address(sums, FLOAT, offset), tile.vector)
                         for store in stage.stores:
                             point.store(store)
 

@@ -9,23 +9,27 @@ from typing import Any
 
 from llvmlite import ir
 
+from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.types import BOOL, DType, is_float
 
 #: A value of llvmlite, which has no type annotations.
 V = Any
 
-I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER, VOID, FLOAT = ir.PointerType(), ir.VoidType(), ir.FloatType()
 
 
 def element_type(dtype: DType) -> V:
+    """In registers, where a bfloat16 is the float32 of the same value."""
+    if dtype == BF16:
+        return FLOAT
     if is_float(dtype):
         return {2: ir.HalfType(), 4: FLOAT, 8: ir.DoubleType()}[dtype.itemsize]
     return I1 if dtype == BOOL else ir.IntType(8 * dtype.itemsize)
 
 
 def memory_type(dtype: DType) -> V:
-    return I8 if dtype == BOOL else element_type(dtype)
+    return I8 if dtype == BOOL else I16 if dtype == BF16 else element_type(dtype)
 
 
 def width_of(value: V) -> int:

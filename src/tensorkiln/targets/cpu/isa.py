@@ -1,11 +1,14 @@
 """The instruction sets that the one code generator is parameterised by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Isa:
-    """`lanes` is the number of float32 in a vector; `tiles` are the register tiles as (rows, vectors)."""
+    """`lanes` is the number of float32 in a vector; `tiles` are the register tiles as (rows, vectors).
+
+    `bf16` and `vnni` say whether it has the dot products for bfloat16 and for bytes.
+    """
 
     name: str
     architecture: str
@@ -13,18 +16,29 @@ class Isa:
     features: str
     lanes: int
     tiles: tuple[tuple[int, int], ...]
+    bf16: bool = False
+    vnni: bool = False
 
+    def extended(self, suffix: str, features: str, bf16: bool = False) -> "Isa":
+        return replace(self, name=self.name + suffix, features=self.features + features, bf16=bf16, vnni=True)
+
+
+_AVX512 = Isa(
+    "avx512",
+    "x86_64",
+    "x86-64-v4",
+    "-prefer-256-bit",
+    16,
+    ((6, 4), (8, 3), (7, 3), (5, 5), (8, 2), (8, 1), (1, 8)),
+)
+_AVX2 = Isa("avx2", "x86_64", "x86-64-v3", "+avx2", 8, ((6, 2), (4, 3), (5, 2), (8, 1), (1, 8)))
 
 #: Best first. The runtime holds the CPU features that each one needs.
 ISAS = (
-    Isa(
-        "avx512",
-        "x86_64",
-        "x86-64-v4",
-        "-prefer-256-bit",
-        16,
-        ((6, 4), (8, 3), (7, 3), (5, 5), (8, 2), (8, 1), (1, 8)),
-    ),
-    Isa("avx2", "x86_64", "x86-64-v3", "", 8, ((6, 2), (4, 3), (5, 2), (8, 1), (1, 8))),
+    _AVX512.extended("bf16", ",+avx512vnni,+avx512bf16", bf16=True),
+    _AVX512.extended("vnni", ",+avx512vnni"),
+    _AVX512,
+    _AVX2.extended("vnni", ",+avxvnni"),
+    _AVX2,
     Isa("neon", "aarch64", "generic", "+neon", 4, ((6, 4), (8, 3), (7, 3), (8, 2), (8, 1), (1, 8))),
 )

@@ -11,6 +11,7 @@ from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Loops, stride
 from tensorkiln.targets.cpu.emit import Int
 from tensorkiln.targets.cpu.isa import Isa
+from tensorkiln.targets.cpu.passes import Passes
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 
 #: A long vectorised axis is cut into tasks of about this many elements.
@@ -78,12 +79,14 @@ class Vectorised:
         if lane:
             outer.hoist(values, [lane, *stage.inner])
         for scope in outer.vectors(lane, self.width, piece * vectors, vectors) if lane else [outer]:
+            passes = Passes(stage, scope)
+            passes.reduce()
             scope.hoist(values, stage.inner)
             for store in stage.stores:
                 if store not in spread:
                     scope.store(store)
             totals = {node: scope.accumulator(node.data[0], node.dtype, self.width) for node in stage.scans}
-            for inner in scope.each(stage.inner) if spread else ():
+            for inner in passes.each(stage.inner) if spread else ():
                 for node, total in totals.items():
                     total.set(
                         inner.apply(COMBINERS[node.data[0]], node.dtype, inner(node.args[0]), total.get())

@@ -9,19 +9,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from llvmlite import ir
 
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
-from tensorkiln.ir.scalar import COMBINERS, LIBRARY
+from tensorkiln.ir.narrow import BF16
+from tensorkiln.ir.scalar import COMBINERS, LIBRARY, rounded_to_bits
 from tensorkiln.ir.stage import Store, stride
-from tensorkiln.ir.types import BOOL, F16, F32, F64, DType, identity_of, is_float, is_signed
+from tensorkiln.ir.types import BOOL, F16, F32, F64, DType, identity_of, is_float, is_signed, limits
 from tensorkiln.targets import approximations
 from tensorkiln.targets.cpu.emit import (
+    FLOAT,
     I8,
+    I16,
     I32,
     I64,
     Function,
@@ -141,12 +143,19 @@ def _absolute(s: LlvmSpeller, node: Expr, x: V) -> V:
 def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
     source, old, new, builder = node.args[0], node.args[0].dtype, node.dtype, s.f.b
     kind = widened(element_type(new), width_of(x))
-    if F16 in (old, new) and F32 not in (old, new):
-        return s(source.cast(F32).cast(new))  # The hardware converts float16 only to and from float32.
+    if not {F16, BF16}.isdisjoint((old, new)) and F32 not in (old, new):
+        return s(source.cast(F32).cast(new))  # The hardware converts these only to and from float32.
+    if BF16 in (old, new):
+        return x if old == BF16 else s(rounded_to_bits(source, 7))
     if new == BOOL:
         return s(~source.apply("eq", 0))
     if is_float(old) and is_float(new):
         return builder.fpext(x, kind) if new.itemsize > old.itemsize else builder.fptrunc(x, kind)
+    if is_float(old) and new.itemsize < 4:
+        # LLVM saturates to a narrow integer one lane at a time.
+        low, high = limits(new)
+        inside = s(source.is_nan().select(0.0, source.apply("max", low).apply("min", high)))
+        return builder.trunc(builder.fptosi(inside, widened(I32, width_of(x))), kind)
     if is_float(old):
         return s.f.call(
             f"llvm.fpto{'s' if is_signed(new) else 'u'}i.sat.{suffix(kind)}.{suffix(x.type)}", kind, x
@@ -330,14 +339,27 @@ class LlvmSpeller(Speller[V]):
         else:
             mask = f.both(mask, valid)
         value = f.load(pointer, widened(memory_type(node.dtype), width), mask)
+        if node.dtype == BF16:
+            bits = f.b.shl(*f.alike(f.b.zext(value, widened(I32, width)), I32(16)))
+            return f.b.bitcast(bits, widened(FLOAT, width))
         return f.b.icmp_unsigned("!=", value, ir.Constant(value.type, None)) if node.dtype == BOOL else value
 
     def store(self, store: Store) -> None:
-        value = self(store.combined)
+        f, value = self.f, self(store.combined)
+        if store.role == "flag":
+            if width_of(value) and self.lanes:
+                real: V = f.both(value, self.lanes.mask)
+                value = f.call(f"llvm.vector.reduce.or.{suffix(real.type)}", real.type.element, real)
+            with f.b.if_then(value, likely=False):
+                f.store(I8(1), self.pointers[store.buffer])
+            return
         pointer, width = self._access(store.buffer, store.offset, spread=width_of(value) > 0)
         if store.buffer.dtype == BOOL:
-            value = self.f.b.zext(value, widened(I8, width_of(value)))
-        self.f.store(self.f.splat(value, width), pointer, self.lanes.mask if self.lanes and width else None)
+            value = f.b.zext(value, widened(I8, width_of(value)))
+        if store.buffer.dtype == BF16:
+            bits = f.b.lshr(*f.alike(f.b.bitcast(value, widened(I32, width_of(value))), I32(16)))
+            value = f.b.trunc(bits, widened(I16, width_of(value)))
+        f.store(f.splat(value, width), pointer, self.lanes.mask if self.lanes and width else None)
 
     # Loops
 
@@ -384,31 +406,40 @@ class LlvmSpeller(Speller[V]):
         return Variable(self.f, self.f.splat(self(expr.const(identity_of(kind, dtype), dtype)), width))
 
     def reduce(self, node: Expr) -> V:
-        kind, axes = node.data
-        across = self.vectorise is not None and self.vectorise[0] in axes
-        along = self.lanes is not None and self.lanes.axis in node.free
-        width = self.vectorise[1] if self.vectorise and (across or along) else 0
-        points = dims.bounds(dims.product(axis.extent for axis in axes))
-        is_long = points[1] > LONGEST_SINGLE_SUM * (width if across else 1)
-        dtype = F64 if node.dtype == F32 and kind in ("sum", "dot") and is_long else node.dtype
-        fn, terms = expr.reduction_step(kind, [arg.cast(dtype) for arg in node.args])
+        return self.reduce_together([node], self.each)[0]
 
-        self.hoist(terms, axes)
-        total = self.accumulator(kind, dtype, width)
-        for scope in self.each(axes, unroll=not across and points[0] == points[1] <= LONGEST_UNROLLED):
-            updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
+    def reduce_together(
+        self, nodes: Sequence[Expr], each: Callable[[Sequence[Axis], bool], Iterator[LlvmSpeller]]
+    ) -> list[V]:
+        """Reductions over the same axes, in one loop whose scopes `each` gives."""
+        axes = nodes[0].data[1]
+        across = self.vectorise is not None and self.vectorise[0] in axes
+        fewest, most = dims.bounds(dims.product(axis.extent for axis in axes))
+        folds = []
+        for node in nodes:
+            kind, along = node.data[0], self.lanes is not None and self.lanes.axis in node.free
+            width = self.vectorise[1] if self.vectorise and (across or along) else 0
+            is_long = most > LONGEST_SINGLE_SUM * (width if across else 1)
+            dtype = F64 if node.dtype == F32 and kind in ("sum", "dot") and is_long else node.dtype
+            fn, terms = expr.reduction_step(kind, [arg.cast(dtype) for arg in node.args])
+            self.hoist(terms, axes)
+            folds.append((fn, dtype, terms, self.accumulator(kind, dtype, width)))
+
+        for scope in each(axes, not across and fewest == most <= LONGEST_UNROLLED):
             mask = scope.lanes.mask if across and scope.lanes else None
-            total.set(updated if mask is None else self.f.select(mask, updated, before))
-        value: Any = total.get()
-        while across and width_of(value):
-            half = width_of(value) // 2
-            if half:
-                halves = (self.f.shuffle(value, value, range(start, start + half)) for start in (0, half))
-                value = self.apply(COMBINERS[kind], dtype, *halves)
-            else:
-                value = self.f.b.extract_element(value, I32(0))
-        return (
-            value
-            if dtype == node.dtype
-            else self.f.b.fptrunc(value, widened(element_type(F32), width_of(value)))
-        )
+            for fn, dtype, terms, total in folds:
+                updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
+                total.set(updated if mask is None else self.f.select(mask, updated, before))
+
+        results = []
+        for node, (_, dtype, _, total) in zip(nodes, folds):
+            value = self._across_lanes(node.data[0], dtype, total.get()) if across else total.get()
+            narrower = widened(FLOAT, width_of(value))
+            results.append(value if dtype == node.dtype else self.f.b.fptrunc(value, narrower))
+        return results
+
+    def _across_lanes(self, kind: str, dtype: DType, value: V) -> V:
+        while half := width_of(value) // 2:
+            halves = (self.f.shuffle(value, value, range(start, start + half)) for start in (0, half))
+            value = self.apply(COMBINERS[kind], dtype, *halves)
+        return self.f.b.extract_element(value, I32(0))

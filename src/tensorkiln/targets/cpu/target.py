@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import llvmlite
 from llvmlite import binding, ir
 
+from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
-from tensorkiln.ir.dims import Atom, Sizes
+from tensorkiln.ir import expr
+from tensorkiln.ir.dims import Atom, Axis, Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, stride
-from tensorkiln.ir.types import F32
+from tensorkiln.ir.types import F32, U8
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
-from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, source_digest
+from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, source_digest, tabulate
 from tensorkiln.targets.cpu.attention import Blocked
-from tensorkiln.targets.cpu.contraction import Tiled
+from tensorkiln.targets.cpu.contraction import Tiled, in_whole_words
+from tensorkiln.targets.cpu.dots import dot_for
 from tensorkiln.targets.cpu.driver import KERNEL_PARAMETERS, emit_driver
 from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, V
 from tensorkiln.targets.cpu.isa import ISAS, Isa
@@ -25,13 +28,13 @@ from tensorkiln.targets.cpu.loops import Vectorised
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 from tensorkiln.targets.cpu.transposing import Transposing
 
+S = TypeVar("S", bound=Stage)
+
 
 @dataclass(frozen=True)
 class Cpu:
     isa: Isa
 
-    channel_alignment = 1
-    multiplies_fp16 = False
     largest_buffer = 2**40
 
     @classmethod
@@ -51,6 +54,17 @@ class Cpu:
         return f"cpu:{self.isa.name}"
 
     @property
+    def abilities(self) -> Abilities:
+        # Without instructions for them, 16-bit types are only rounded, as a GPU would round them.
+        speeds = {
+            "int8": 4 if self.isa.vnni else 1.3,
+            "bf16": 2 if self.isa.bf16 else 0.9,
+            "fp16": 0.9,
+            "fp32": 1,
+        }
+        return Abilities(speeds, frozenset(["fp16", "fp32"]), U8, 1, rows_are_cheap=True)
+
+    @property
     def device(self) -> str | None:
         return (
             None
@@ -67,17 +81,17 @@ class Cpu:
         return digest(self.name, self._triple, llvmlite.__version__, source_digest())
 
     def candidates(self, stage: Stage, sizes: Sizes) -> list[Candidate]:
+        plain = stage.untapped
         if isinstance(stage, Attention):
-            return [(Launch(stage, tactic),) for tactic in Blocked.candidates(stage, self.isa, sizes)]
-        if isinstance(stage, Loops):
-            turning = [(Launch(stage, tactic),) for tactic in Transposing.candidates(stage, self.isa, sizes)]
-            return [
-                *turning,
-                *((Launch(stage, tactic),) for tactic in Vectorised.candidates(stage, self.isa, sizes)),
-            ]
+            copies, stage = _widened(stage, "q", "k", "v")
+            tactics = Blocked.candidates(stage, self.isa, sizes)
+            return [(*self._before(copies, sizes), Launch(stage, tactic)) for tactic in tactics]
+        if isinstance(plain, Loops):
+            kinds = (Transposing, Vectorised)
+            return [(Launch(stage, t),) for kind in kinds for t in kind.candidates(plain, self.isa, sizes)]
         assert isinstance(stage, Contraction)
         if not stage.reduces_rows and all(
-            stride(store.offset, stage.axes[2]) in (0, 1, None) for store in stage.stores
+            stride(store.offset, stage.axes[2]) in (0, 1, None) for store in plain.stores
         ):
             return self._products(stage, sizes)
         # Stores in another layout, such as a channels-first output, may be better off in a pass of their own.
@@ -85,12 +99,19 @@ class Cpu:
         deferred = [first + self.candidates(epilogue, sizes)[0] for first in self._products(product, sizes)]
         return deferred if stage.reduces_rows else deferred + self._products(stage, sizes)[:1]
 
+    def _before(self, copies: Sequence[Loops], sizes: Sizes) -> Candidate:
+        return tuple(launch for copy in copies for launch in self.candidates(copy, sizes)[0])
+
     def _products(self, stage: Contraction, sizes: Sizes) -> list[Candidate]:
-        if stage.a.dtype != F32:
+        copies: list[Loops] = []
+        if stage.dtype == F32 and not dot_for(stage.a.dtype, self.isa):
+            copies, stage = _widened(replace(stage, b=stage.b.cast(F32)), "a")
+        if not (dot := dot_for(stage.a.dtype, self.isa)):
             return self.candidates(stage.as_loops(), sizes)
-        packed = ((tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, sizes))
+        padding, stage = in_whole_words(stage)
+        packed = ((tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, dot, sizes))
         return [
-            (*self.candidates(packing, sizes)[0], Launch(product, tactic))
+            (*self._before([*copies, *padding, packing], sizes), Launch(product, tactic))
             for tactic, packing, product in packed
         ]
 
@@ -124,6 +145,21 @@ class Cpu:
         passes = binding.create_pass_builder(machine, options)
         passes.getModulePassManager().run(parsed, passes)
         return bytes(machine.emit_object(parsed))
+
+
+def _widened(stage: S, *operands: str) -> tuple[list[Loops], S]:
+    """Float32 copies of the buffers that these operands load, and the stage that reads the copies."""
+    copies: list[Loops] = []
+    for buffer in dict.fromkeys(getattr(stage, name).data for name in operands):
+        if buffer.dtype != F32:
+            whole = Axis("element", buffer.size)
+            copy, wide = tabulate(stage, expr.load(buffer, whole.dim).cast(F32), [whole])
+            loads = {name: x for name in operands if (x := getattr(stage, name)).data == buffer}
+            changes: dict[str, Any] = {
+                n: expr.load(wide.data, x.indices[0], x.indices[1:]) for n, x in loads.items()
+            }
+            copies, stage = [*copies, copy], replace(stage, **changes)
+    return copies, stage
 
 
 def _emit_kernel(module: V, name: str, launch: Launch) -> None:

@@ -10,8 +10,7 @@ from llvmlite import ir
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.stage import Loops, stride
-from tensorkiln.ir.types import F32
-from tensorkiln.targets.cpu.emit import FLOAT, Int
+from tensorkiln.targets.cpu.emit import Int, element_type
 from tensorkiln.targets.cpu.isa import Isa
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 
@@ -26,7 +25,7 @@ class Transposing:
 
     @classmethod
     def candidates(cls, stage: Loops, isa: Isa, sizes: Sizes) -> Iterator[Transposing]:
-        if stage.inner or stage.scatters or any(buffer.dtype != F32 for buffer in stage.writes):
+        if stage.inner or stage.scatters or stage.flags:
             return
         loads = [node.indices[0] for node in stage.nodes if node.op == "load"]
         long = [
@@ -54,20 +53,24 @@ class Transposing:
     def emit(self, stage: Loops, root: LlvmSpeller, task: Int) -> None:
         f, lanes, reads, writes = root.f, self.lanes, stage.axes[self.reads], stage.axes[self.writes]
         *point, row, column = root.unflatten(task, self._extents(stage))
-        outer, vector = root.at(dict(zip(self._others(stage), point))), ir.VectorType(FLOAT, lanes)
-        squares = {store.value: f.stack(vector, lanes) for store in stage.stores}
+        outer = root.at(dict(zip(self._others(stage), point)))
+        vectors = {
+            store.value: ir.VectorType(element_type(store.value.dtype), lanes) for store in stage.stores
+        }
+        squares = {value: (f.stack(vector, lanes), vector) for value, vector in vectors.items()}
         with f.loop(0, lanes) as line:
             # Lines past the end repeat the last, and are masked when they are stored.
             position = (row * lanes + line).min(outer.position(writes.extent) - 1)
             scope = outer.at({writes: position}).tail(reads, lanes, column)
-            for value, square in squares.items():
+            for value, (square, vector) in squares.items():
                 f.store(f.splat(scope(value), lanes), f.address(square, vector, line))
-        for square in squares.values():
+        for square, vector in squares.values():
             f.transpose_in_place(square, vector)
         with f.loop(0, (outer.position(reads.extent) - column * lanes).min(lanes)) as line:
             scope = outer.at({reads: column * lanes + line}).tail(writes, lanes, row)
             scope.known |= {
-                value: f.load(f.address(square, vector, line), vector) for value, square in squares.items()
+                value: f.load(f.address(square, vector, line), vector)
+                for value, (square, vector) in squares.items()
             }
             for store in stage.stores:
                 scope.store(store)

@@ -11,7 +11,7 @@ from tensorkiln.ir.stage import Attention
 from tensorkiln.ir.types import F32
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
-from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
+from tensorkiln.targets.cuda.tactic import Hooks, power_of_two, precision_of
 
 
 @dataclass(frozen=True)
@@ -60,5 +60,11 @@ class Flash:
         hooks.stores(stage.axes)
         sizes = {"QUERIES": self.queries, "KEYS": self.keys, "DEPTH": depth, "WIDTH": width}
         return hooks.source(
-            "attention", self.warps, self.stages, **sizes, ZERO_NAN=stage.zero_nan, OVERLAP=gpu.overlaps
+            "attention",
+            self.warps,
+            self.stages,
+            **sizes,
+            ZERO_NAN=stage.zero_nan,
+            PRECISION=precision_of(stage),
+            OVERLAP=gpu.overlaps,
         )

@@ -13,7 +13,7 @@ from tensorkiln.ir.types import F32
 from tensorkiln.targets.base import part_axis
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
-from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
+from tensorkiln.targets.cuda.tactic import Hooks, power_of_two, precision_of
 
 #: How many of the best-ranked candidates are timed.
 _FINALISTS = 10
@@ -21,6 +21,10 @@ _FINALISTS = 10
 _PREFETCHED = range(2**24)
 #: A result with more elements than this fills the device without splitting k.
 _LARGEST_SPLIT = 2**20
+
+
+def _lacks_tensor_cores(stage: Contraction) -> bool:
+    return stage.a.dtype == F32 and not stage.tf32
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,12 @@ class Tiles:
         """The best by a rough model of the time; without a device, its first choice is the one that is used."""
         problem = dims.resolve_shape([axis.extent for axis in (*stage.axes, stage.tap, stage.k)], sizes)
         batch, m, n, taps, k = (max(size, 1) for size in problem)
-        is_single, itemsize = stage.a.dtype == F32, stage.a.dtype.itemsize
-        depths = [depth for depth in (128, 64, 32, 16) if depth * itemsize <= (128 if is_single else 256)]
+        is_single, itemsize = _lacks_tensor_cores(stage), stage.a.dtype.itemsize
+        depths = [
+            depth for depth in (256, 128, 64, 32, 16) if 32 <= depth * itemsize <= (128 if is_single else 256)
+        ]
         # Of the depths that waste the least on padding, the two deepest.
-        least = min(-(-k // depth) * depth for depth in depths[:-1] + [16] * (k <= 16))
+        least = min(-(-k // depth) * depth for depth in depths[: None if k <= depths[-1] else -1])
         depths = [depth for depth in depths if -(-k // depth) * depth <= 1.2 * least][:2]
         options = []
         for rows, columns, depth, parts in itertools.product(
@@ -78,7 +84,8 @@ class Tiles:
         blocks = batch * -(-m // self.m) * -(-n // self.n) * self.parts
         steps, itemsize = taps * -(-k // self.k) / self.parts, stage.a.dtype.itemsize
         # Hopper's fast instruction needs 64 rows.
-        rate = 100 if stage.a.dtype == F32 else 3000 if self.m >= 64 and gpu.capability >= 90 else 900
+        rate = (6000 if self.m >= 64 and gpu.capability >= 90 else 1800) / itemsize
+        rate = 100 if _lacks_tensor_cores(stage) else rate
         step = max(self.m * self.n * self.k / rate, (self.m + self.n) * self.k * itemsize / 48) + 40
         waves = -(-blocks // gpu.multiprocessors)
         time = waves * (steps * step + self.m * self.n / 12 + 200) + steps * 100
@@ -111,4 +118,5 @@ class Tiles:
             }
         else:
             sizes |= {"WEIGHTS": 0, "WEIGHT_BYTES": 0}
-        return hooks.source("contraction", self.warps, self.stages, **sizes, OVERLAP=gpu.overlaps)
+        options = {"INTEGERS": stage.dtype != F32, "OVERLAP": gpu.overlaps, **sizes}
+        return hooks.source("contraction", self.warps, self.stages, **options, PRECISION=precision_of(stage))

@@ -14,6 +14,15 @@ KNOWN = {
     100: (227, 148),
     120: (99, 84),
 }
+#: For each type: the compute capability from which Triton multiplies it, and roughly how fast.
+PRODUCTS = {
+    "fp32": (75, 1),
+    "tf32": (80, 6),
+    "fp16": (75, 12),
+    "bf16": (80, 12),
+    "int8": (80, 20),
+    "fp8": (89, 20),
+}
 
 
 @dataclass(frozen=True)

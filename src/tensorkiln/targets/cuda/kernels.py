@@ -34,6 +34,12 @@ def prefetch(start: tl.tensor, BYTES: tl.constexpr) -> None:
 
 
 @triton.jit
+def raise_flag(flag: tl.tensor, where: tl.tensor) -> None:
+    if tl.max(tl.ravel(where).to(tl.int32)) > 0:
+        tl.store(flag, 1)
+
+
+@triton.jit
 def combine_max(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -78,6 +84,8 @@ def contraction(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PARTS: tl.constexpr,
+    INTEGERS: tl.constexpr,
+    PRECISION: tl.constexpr,
     WEIGHTS: tl.constexpr,
     WEIGHT_BYTES: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -96,13 +104,17 @@ def contraction(
         prefetch(args[WEIGHTS], WEIGHT_BYTES)
     begin(OVERLAP)
 
-    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    sums = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if INTEGERS else tl.float32)
     for step in range(steps):
         tap = (part * steps + step) // k_blocks
         k = (part * steps + step) % k_blocks * BLOCK_K + tl.arange(0, BLOCK_K)
         a = LOAD_A(args, batch, m, tap, k[None, :])
         b = LOAD_B(args, batch, tap, k[:, None], n)
-        sums = tl.dot(a, b, sums, input_precision="ieee")
+        if a.dtype.is_fp8():
+            # Hopper adds FP8 products with few bits, so each block's total is carried over in float32.
+            sums = tl.dot(a, b, sums, max_num_imprecise_acc=BLOCK_K)
+        else:
+            sums = tl.dot(a, b, sums, input_precision=PRECISION, out_dtype=sums.dtype)
     STORE(args, part, batch, m, n, sums)
 
 
@@ -120,6 +132,7 @@ def attention(
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     ZERO_NAN: tl.constexpr,
+    PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Flash attention. Scores, their softmax and the sums are float32 whatever the operands are."""
@@ -135,7 +148,7 @@ def attention(
     sums = tl.zeros((QUERIES, WIDTH), tl.float32)
     for first in range(0, key_count, KEYS):
         key = first + tl.arange(0, KEYS)
-        products = tl.dot(q, LOAD_K(args, head, d[:, None], key[None, :]), input_precision="ieee")
+        products = tl.dot(q, LOAD_K(args, head, d[:, None], key[None, :]), input_precision=PRECISION)
         scores = SCORE(args, head, m, key[None, :], products)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         # The peak is subtracted before any scaling, so that a mask of the lowest float cannot overflow.
@@ -144,7 +157,7 @@ def attention(
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
         total = total * decay + tl.sum(weights, 1)
         v = LOAD_V(args, head, key[:, None], e)
-        sums = tl.dot(weights.to(v.dtype), v, sums * decay[:, None], input_precision="ieee")
+        sums = tl.dot(weights.to(v.dtype), v, sums * decay[:, None], input_precision=PRECISION)
         peak = new_peak
     kept = total > 0 if ZERO_NAN else tl.full((QUERIES,), key_count, tl.int32) > 0
     STORE(args, head, m, e, tl.where(kept[:, None], sums * (1.0 / total)[:, None], 0.0))

@@ -16,7 +16,7 @@ class Source:
     kernel: str
     text: str
     hooks: tuple[str, ...]
-    constants: dict[str, int]
+    constants: dict[str, int | str]
     argument_types: tuple[str, ...]
     warps: int
     stages: int

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
+from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import LIBRARY
 from tensorkiln.ir.stage import Stage, Store
 from tensorkiln.ir.types import BOOL, F32, I8, I32, DType, identity_of, is_float
@@ -23,12 +24,13 @@ PREAMBLE = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, combine_sum, floor_divide
+from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, combine_sum
+from tensorkiln.targets.cuda.kernels import floor_divide, raise_flag
 """
 
 
 def triton_type(dtype: DType) -> str:
-    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+    return {BOOL: "tl.int1", FP8: "tl.float8e4nv"}.get(dtype, f"tl.{dtype.name}")
 
 
 class Hook:
@@ -82,7 +84,7 @@ def _cast(s: TritonSpeller, node: Expr, x: str) -> str:
     source = node.args[0]
     if node.dtype == BOOL:
         return s.hook.let(f"{x} != 0")
-    if is_float(source.dtype) and not is_float(node.dtype):
+    if is_float(source.dtype) and node.dtype.kind in "iu":
         # Out of range, the conversion itself is undefined.
         low, high = (expr.const(identity_of(kind, node.dtype), node.dtype) for kind in ("max", "min"))
         wide = source if source.dtype.itemsize >= 4 else source.cast(F32)
@@ -126,6 +128,8 @@ class TritonSpeller(Speller[str]):
         "bitcast": lambda s, node, x: s.hook.let(f"{x}.to({triton_type(node.dtype)}, bitcast=True)"),
     }
     expansions = {  # noqa: RUF012
+        # Triton would widen these operands and leave the result wide.
+        ("max", BF16): lambda a, b: a.cast(F32).apply("max", b.cast(F32)).cast(BF16),
         ("tanh", F32): approximations.tanh,
         ("gelu", F32): functools.partial(approximations.gelu, exp2=lambda x: x.apply("exp2")),
     }
@@ -225,6 +229,8 @@ class TritonSpeller(Speller[str]):
 
     def const(self, node: Expr) -> str:
         number = node.data if math.isfinite(node.data) else f'float("{node.data}")'
+        if node.dtype in (BF16, FP8):
+            return self(expr.const(node.data, F32).cast(node.dtype))
         return self.hook.let(f"tl.full((), {number}, {triton_type(node.dtype)})")
 
     def index(self, node: Expr) -> str:
@@ -235,7 +241,11 @@ class TritonSpeller(Speller[str]):
 
     def load(self, node: Expr, spanning: Iterable[Axis] = ()) -> str:
         address, mask = self._access(node.data, node.indices[0], node.indices[1:], node.free.union(spanning))
-        loaded = f"tl.load({address}, {mask}, 0)" if mask else f"tl.load({address})"
+        loaded = (
+            f"tl.load({address}, {mask}, {0.0 if node.dtype == FP8 else 0})"
+            if mask
+            else f"tl.load({address})"
+        )
         return self.hook.let(f"{loaded} != 0" if node.dtype == BOOL else loaded)
 
     def operand(self, value: Expr) -> str:
@@ -248,6 +258,10 @@ class TritonSpeller(Speller[str]):
         return self.hook.let(f"tl.where({everywhere}, {self(value)}, {self(expr.const(0, value.dtype))})")
 
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
+        if store.role == "flag":
+            where = " & ".join([self(store.value), *self.in_range(store.value.free)])
+            self.hook.write(f"raise_flag(args[{self.stage.buffers.index(store.buffer)}], {where})")
+            return
         value = self(store.combined.cast(I8) if store.buffer.dtype == BOOL else store.combined)
         address, mask = self._access(store.buffer, store.offset, (), set(spanning))
         self.hook.write(f"tl.store({address}, {value}, {mask or None})")

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim
 from tensorkiln.ir.expr import Expr
-from tensorkiln.ir.stage import Stage, result
-from tensorkiln.ir.types import BOOL, F32, DType
+from tensorkiln.ir.narrow import BF16, FP8
+from tensorkiln.ir.stage import Attention, Contraction, Stage, result
+from tensorkiln.ir.types import BOOL, F32, I32, DType
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller
 
@@ -14,6 +15,11 @@ from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller
 def power_of_two(size: int) -> int:
     """The least that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def precision_of(stage: Contraction | Attention) -> str:
+    """What Triton does with float32 operands."""
+    return "tf32" if stage.tf32 else "ieee"
 
 
 class Hooks:
@@ -28,9 +34,8 @@ class Hooks:
         points = {axis: f"p{number}" for number, axis in enumerate(axes)}
         hook = self._hooks[name] = Hook(name, [*points.values(), *["result"] * takes_result])
         ragged = [axis for axis in axes if dims.mod(axis.extent, self.blocks.get(axis, 1)) != 0]
-        return TritonSpeller(
-            hook, self.stage, points, ragged, {result(F32): "result"} if takes_result else {}
-        )
+        known = {result(dtype): "result" for dtype in (F32, I32) if takes_result}
+        return TritonSpeller(hook, self.stage, points, ragged, known)
 
     def sizes(self, *sizes: Dim) -> None:
         scope = self.add("SIZES", [])
@@ -44,10 +49,10 @@ class Hooks:
         scope = self.add("STORE", axes, takes_result=True)
         # Every load comes before the first store, which Triton must assume could change them.
         scope.hoist([store.value for store in self.stage.stores], [])
-        for store in self.stage.stores:
+        for store in sorted(self.stage.stores, key=lambda store: store.role == "flag"):
             scope.store(store, axes)
 
-    def source(self, kernel: str, warps: int, stages: int, **constants: int) -> Source:
+    def source(self, kernel: str, warps: int, stages: int, **constants: int | str) -> Source:
         types = [f"*{_short_name(buffer.dtype)}" for buffer in self.stage.buffers] + ["i32"] * len(
             self.stage.symbols
         )
@@ -56,4 +61,5 @@ class Hooks:
 
 
 def _short_name(dtype: DType) -> str:
-    return "i8" if dtype == BOOL else f"{'fp' if dtype.kind == 'f' else dtype.kind}{8 * dtype.itemsize}"
+    special = {BOOL: "i8", BF16: "bf16", FP8: "fp8e4nv"}
+    return special.get(dtype) or f"{'fp' if dtype.kind == 'f' else dtype.kind}{8 * dtype.itemsize}"

@@ -9,10 +9,11 @@ from typing import Any
 
 import joblib
 
+from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
-from tensorkiln.ir.types import F16, F32
+from tensorkiln.ir.types import F32, I8
 from tensorkiln.runtime import device
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import (
@@ -26,7 +27,7 @@ from tensorkiln.targets.base import (
 )
 from tensorkiln.targets.cuda.attention import Flash
 from tensorkiln.targets.cuda.contraction import Tiles
-from tensorkiln.targets.cuda.hardware import KNOWN, Hardware
+from tensorkiln.targets.cuda.hardware import KNOWN, PRODUCTS, Hardware
 from tensorkiln.targets.cuda.loops import Rows
 from tensorkiln.targets.cuda.source import Source, compile_source
 
@@ -36,8 +37,6 @@ class Cuda:
     gpu: Hardware
     device: str | None
 
-    channel_alignment = 4
-    multiplies_fp16 = True
     # Kernels index with 32 bits, and a block may reach a little past the end.
     largest_buffer = 2**31 - 2**20
 
@@ -67,6 +66,11 @@ class Cuda:
         return f"cuda:sm_{self.gpu.capability}"
 
     @property
+    def abilities(self) -> Abilities:
+        speeds = {name: speed for name, (since, speed) in PRODUCTS.items() if self.gpu.capability >= since}
+        return Abilities(speeds, frozenset(speeds) - {"int8", "fp8"}, I8, 4, rows_are_cheap=False)
+
+    @property
     def toolchain(self) -> str:
         return digest(self.gpu, importlib.metadata.version("triton"), source_digest())
 
@@ -74,15 +78,14 @@ class Cuda:
         if isinstance(stage, Attention):
             return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
         if isinstance(stage, Loops):
-            return [
-                (Launch(stage, tactic),) for tactic in dict.fromkeys(Rows.candidates(stage, self.gpu, sizes))
-            ]
+            tactics = dict.fromkeys(Rows.candidates(stage.untapped, self.gpu, sizes))
+            return [(Launch(stage, tactic),) for tactic in tactics]
         assert isinstance(stage, Contraction)
         before: Candidate = ()
         if is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
             packing, packed = tabulate(stage, stage.b, axes)
             before, stage = self.candidates(packing, sizes)[0], replace(stage, b=packed)
-        has_tiles = stage.a.dtype in (F16, F32)
+        has_tiles = stage.dtype == F32 or (stage.a.dtype == I8 and "int8" in self.abilities.speeds)
         return [
             before + self._product(stage, tiles, sizes)
             for tiles in (Tiles.candidates(stage, self.gpu, sizes) if has_tiles else [None])

@@ -1,0 +1,1 @@
+"""Which type each product computes in, and why."""

@@ -1,0 +1,83 @@
+"""From what calibration saw of a layer's input to the ways in which it can be quantised."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.config import Abilities
+from tensorkiln.ir import primitives as p
+from tensorkiln.ir.graph import Value, is_parameter
+from tensorkiln.ir.types import Array
+from tensorkiln.passes.forms import TOPS, Scaled, byte_type
+from tensorkiln.precision.layers import Layer
+from tensorkiln.precision_plan import Seen
+
+#: Where the tensor's peak is this many times that of a usual row, fixed scales are not worth trying.
+_UNEVEN_ROWS = 4.0
+#: This many channels are set apart, if the first of them matters this many times as much as the next after them.
+_OUTLIERS, _OUTLYING = 16, 3.0
+#: Beyond this, rare inputs go badly wrong unless they are, and the samples may hold none of those.
+_FAR_OUTLYING = 10.0
+#: FP8 loses nothing by leaving room above the peak.
+_FP8_HEADROOM = 2.0
+
+
+def _floored(sizes: Array) -> Array:
+    """A channel that was nearly silent in calibration need not be so on other inputs."""
+    return np.maximum(sizes, max(float(np.median(sizes)), float(sizes.max()) / 2**16) or 1.0)
+
+
+def _follows_a_norm(x: Value) -> bool:
+    """Then the kernel that makes it has whole rows at hand anyway."""
+    while x.fn in ("add", "mul") and any(map(is_parameter, x.inputs)):
+        x = x.inputs[is_parameter(x.inputs[0])]
+    return isinstance(x.op, p.Norm) and x.op.axes == (x.rank - 1,)
+
+
+def _weight_peaks(readers: Sequence[Layer]) -> Array:
+    return np.asarray(np.max([reader.weights.by_input for reader in readers], 0), float)
+
+
+def _outliers(readers: Sequence[Layer], seen: Seen) -> tuple[list[int], float]:
+    """The channels that can add the most to a sum, and how far the first of them stands out from the rest."""
+    if not isinstance(readers[0].value.op, p.MatMul) or len(seen.low) <= 4 * _OUTLIERS:
+        return [], 1.0
+    reach = np.maximum(seen.high, np.negative(seen.low)) * _weight_peaks(readers)
+    order = np.argsort(-reach, kind="stable").tolist()
+    return order[:_OUTLIERS], reach[order[0]] / max(reach[order[_OUTLIERS]], 1e-30)
+
+
+def quantisers(readers: Sequence[Layer], seen: Seen, precision: str, target: Abilities) -> dict[str, Scaled]:
+    """By the name of their scheme, fastest first. They are the same for all the layers that read one tensor."""
+    layer, dtype = readers[0], byte_type(precision, target.bytes.kind == "u")
+    if seen.low:
+        low, high = np.clip(seen.low, -seen.clip, 0), np.clip(seen.high, 0, seen.clip)
+        # Uneven channels are met half way: their scale is shared out between activations and weights.
+        smoothing = np.sqrt(_floored(np.maximum(high, -low)) / _floored(_weight_peaks(readers)))
+        # The more that the peaks of the samples differ, the likelier is a higher one among unseen inputs.
+        headroom = (seen.peaks[0] / seen.sample_peak) ** 0.75 if seen.sample_peak else 1.0
+    else:
+        low, high, smoothing, headroom = np.array([-seen.clip]), np.array([seen.clip]), np.ones(1), 1.0
+    least, most = headroom * (low / smoothing).min(), headroom * (high / smoothing).max()
+    if precision == "fp8":
+        step = (max(most, -least) or 1.0) * _FP8_HEADROOM / TOPS["fp8"]
+        return {"fixed": Scaled(dtype, tuple(smoothing * step))}
+    step = (most - least) / (254 if least else 255) or 1.0
+    found = {"fixed": Scaled(dtype, tuple(smoothing * step), round(-least / step))}
+    if isinstance(layer.value.op, p.MatMul):
+        found["rows"] = Scaled(dtype, tuple(smoothing), per_row=True)
+    outliers, ratio = _outliers(readers, seen)
+    if ratio > _OUTLYING:
+        smoothing[outliers] = 0
+        found["outliers"] = Scaled(dtype, tuple(smoothing), per_row=True)
+    return found
+
+
+def fastest_scheme(readers: Sequence[Layer], seen: Seen, target: Abilities) -> str:
+    """The faster ones before it would save no time, or would lose too much."""
+    if _outliers(readers, seen)[1] > _FAR_OUTLYING:
+        return "outliers"
+    is_uneven = not seen.peaks or seen.peaks[0] > _UNEVEN_ROWS * seen.row_peak
+    return (
+        "rows" if target.rows_are_cheap or is_uneven or _follows_a_norm(readers[0].operands[0]) else "fixed"
+    )

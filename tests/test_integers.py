@@ -1,0 +1,145 @@
+"""Models that quantise themselves: integer kernels with the model's own scales, and ties in rounding."""
+
+import numpy as np
+import pytest
+from interpreter import interpreted
+from support import assert_close, graph_of, model, witness
+
+import tensorkiln as tk
+from tensorkiln.accuracy import ties
+from tensorkiln.accuracy.verdict import given_samples, verify
+from tensorkiln.building import Build
+from tensorkiln.config import BuildConfig
+from tensorkiln.frontend.source import read_model
+from tensorkiln.runtime import host
+from tensorkiln.targets.choice import choose_target
+
+rng = np.random.default_rng(0)
+NAMES = {np.uint8: "uint8", np.int8: "int8"}
+
+
+def codes(dtype, *shape):
+    """Half of them are extreme, where an instruction that saturates would go wrong."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    options = [rng.integers(low, high + 1, shape), np.full(shape, high), np.full(shape, low)]
+    return np.asarray(np.choose(rng.choice([0, 0, 1, 2], shape), options), dtype)
+
+
+def integer_product(op, a, b, x, w, zeros, attributes=""):
+    text = f"({NAMES[a]}{list(x)} x) => (y) {{ y = {op}{attributes}(x, w, xz, wz) }}"
+    return model(text, w=codes(b, *w), xz=codes(a, *zeros[0]), wz=codes(b, *zeros[1])), {"x": codes(a, *x)}
+
+
+def dequantised(op, a, x, w, axis, attributes=""):
+    text = f"""({NAMES[a]}{list(x)} x) => (y) {{
+        f = DequantizeLinear(x, xs, xz)  g = DequantizeLinear<axis={axis}>(w, ws, wz)  y = {op}{attributes}(f, g) }}"""
+    scales = rng.uniform(0.01, 0.02, w[axis]).astype(np.float32)
+    weights = {"w": codes(np.int8, *w), "ws": scales, "wz": np.zeros(w[axis], np.int8), "xz": a(3)}
+    return model(text, xs=0.05, **weights), {"x": codes(a, *x)}
+
+
+U, S, PADDED = np.uint8, np.int8, "<pads=[1,0,2,1], strides=[1,2]>"
+MODELS = {
+    **{
+        f"matmul_{NAMES[a]}_{NAMES[b]}": integer_product(
+            "MatMulInteger", a, b, (2, 7, 72), (72, 35), ((), (35,))
+        )
+        for a in (U, S)
+        for b in (U, S)
+    },
+    "matmul_odd_depth": integer_product("MatMulInteger", U, S, (5, 67), (67, 5), ((), ())),
+    "matmul_batched": integer_product("MatMulInteger", S, U, (3, 5, 9), (3, 9, 11), ((), ())),
+    "conv": integer_product("ConvInteger", U, U, (2, 16, 7, 9), (20, 16, 3, 3), ((), ()), PADDED),
+    "conv_thin": integer_product("ConvInteger", U, U, (1, 3, 9, 8), (12, 3, 3, 3), ((), ()), PADDED),
+    "conv_groups": integer_product(
+        "ConvInteger", U, U, (1, 18, 6, 5), (8, 9, 3, 2), ((), ()), "<group=2, pads=[1,1,1,1]>"
+    ),
+    "conv_depthwise": integer_product(
+        "ConvInteger", U, U, (1, 16, 6, 5), (16, 1, 3, 3), ((), ()), "<group=16, pads=[1,1,1,1]>"
+    ),
+    "qdq_matmul": dequantised("MatMul", U, (2, 5, 40), (40, 24), 1),
+    "qdq_gemm": dequantised("Gemm", S, (5, 40), (24, 40), 0, "<transB=1>"),
+    "qdq_conv": dequantised("Conv", S, (2, 8, 6, 7), (12, 8, 3, 3), 0, PADDED),
+}
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+@every_model
+@pytest.mark.parametrize("isa", ["avx512bf16", "avx512", "avx2vnni", "avx2", "neon"])
+def test_integer_products_are_exact_on_the_cpu(name, isa):
+    if host.missing_features(isa):
+        pytest.skip(f"this CPU has no {isa}")
+    proto, feeds = MODELS[name]
+    engine = tk.build(proto, f"cpu:{isa}")
+    assert_close(engine.run(feeds), witness(proto, feeds))
+    assert engine.precision_plan.shares == {"int8": 1.0}
+    is_tiled = any(
+        s.tactic.startswith("Tiled") and s.precision.startswith("int8") for s in engine.program.plan.steps
+    )
+    assert is_tiled == (name != "conv_depthwise")
+
+
+@every_model
+def test_integer_products_in_the_cuda_interpreter(name):
+    proto, feeds = MODELS[name]
+    assert_close(interpreted(proto).run(feeds), witness(proto, feeds))
+
+
+@pytest.mark.device
+@every_model
+def test_integer_products_on_the_device(name):
+    proto, feeds = MODELS[name]
+    assert_close(tk.build(proto, "cuda").run(feeds), witness(proto, feeds))
+
+
+def test_a_scale_that_varies_along_the_sum_stays_inside_it():
+    proto, feeds = dequantised("MatMul", U, (5, 40), (40, 24), 0)
+    engine = tk.build(proto, "cpu")
+    assert_close(engine.run(feeds), witness(proto, feeds))
+    assert engine.precision_plan.shares == {"fp32": 1.0}
+
+
+def dynamic_layers(count=6, width=256):
+    layer = """q{0}, s{0}, z{0} = DynamicQuantizeLinear(x{0})  i{0} = MatMulInteger(q{0}, w, z{0})
+        f{0} = Cast<to=1>(i{0})  t{0} = Mul(s{0}, ws)  m{0} = Mul(f{0}, t{0})  x{1} = LayerNormalization(m{0}, gain) """
+    text = (
+        f"(float[N,{width}] x0) => (x{count}) {{ {''.join(layer.format(n, n + 1) for n in range(count))} }}"
+    )
+    weights = rng.integers(-64, 64, (width, width), np.int8)
+    return model(text, w=weights, ws=0.002, gain=np.ones(width, np.float32))
+
+
+def verdict_of(proto, feeds, target="cpu", tamper=lambda y: y, with_ties=True):
+    graph = graph_of(proto)
+    build = Build(graph, choose_target(target), BuildConfig())
+
+    def run(feeds):
+        return {name: tamper(y) for name, y in build.engine.run(feeds).items()}
+
+    rounder = ties.recorder(graph, build.tapped) if with_ties else None
+    return verify(run, read_model(proto), graph, given_samples(graph, [feeds]), None, rounder)
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.device)])
+def test_ties_are_allowed_for_and_nothing_else_is(target):
+    proto, feeds = dynamic_layers(), {"x0": rng.standard_normal((512, 256), np.float32)}
+    verdict = verdict_of(proto, feeds, target)
+    (output,) = verdict.outputs.values()
+    assert verdict.passed and output.limit == 1e-5 and "ties" in verdict.notes[0]
+    assert not verdict_of(proto, feeds, target, lambda y: y * np.float32(1.0001)).passed
+    assert next(iter(verdict_of(proto, feeds, target, with_ties=False).outputs.values())).error > 1e-4
+
+
+def test_a_wrong_rounding_is_no_tie():
+    proto = model("(float[64] x) => (y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }", s=1.0)
+    graph, feeds = graph_of(proto), {"x": np.arange(64, dtype=np.float32) + np.float32(0.6)}
+    (value,) = rounded = ties.roundings(graph)
+    truncated = feeds["x"].astype(np.uint8)
+    verdict = verify(
+        lambda feeds: {"y": truncated.astype(np.float32)},
+        read_model(proto),
+        graph,
+        given_samples(graph, [feeds]),
+        rounder=lambda feeds: ties.Ties(rounded, {value: [truncated]}),
+    )
+    assert not verdict.passed
