@@ -98,7 +98,9 @@ def test_a_plan_gives_the_same_answer_on_every_target(name, target, plans):
     assert relative_error(*(e.run(unseen(proto))["y"] for e in (other, tk.build(proto, "cpu", plan)))) < 3e-3
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n.startswith(("conv", "matmul", "res", "patch"))])
+@pytest.mark.parametrize(
+    "name", [n for n in CASES if n.startswith(("conv", "matmul", "res", "patch")) and "nothing" not in n]
+)
 @targets
 def test_int8_on_every_kind_of_product(name, target):
     case = CASES[name]

@@ -54,7 +54,7 @@ class Rounded:
         """The forms for its inputs, if encoding those is the same as encoding `value`."""
         pads_zeros = isinstance(value.op, p.Pad) and value.op.value == 0
         moves = _is_max_pool(value) or isinstance(value.op, p.View | p.Concat) or pads_zeros
-        return [self] * len(value.inputs) if moves and self.precision != "fp32" else None
+        return [self] * len(value.inputs) if moves else None
 
 
 @dataclass(frozen=True)

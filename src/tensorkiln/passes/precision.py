@@ -34,6 +34,7 @@ class Choice:
     With `rescaled`, FP16 weights get a scale for each output channel, as 8-bit ones always do. `means` are
     those of the input channels, by which the bias makes up for the rounding of the weights. `shared` is the
     form in which others may read the first operand, if not `form`. An element beyond `limit` is an error.
+    `spilled` is the form for its result, if that has to wait in memory for a norm or a later product.
     """
 
     form: Form
@@ -43,6 +44,7 @@ class Choice:
     shared: Form | None = None
     limit: float = math.inf
     scheme: str = ""
+    spilled: Form | None = None
 
 
 @rewrites("add")
@@ -84,6 +86,21 @@ def _product(
     return g.add(replace(op, why=f"{choice.why}{OUTLIERS}"), operands, F32, old.shape) + y
 
 
+def _between_kernels(graph: Graph, product: Value, latest: Mapping[Value, int]) -> Value | None:
+    """The product with all that is added to it at once, if one later kernel reads that.
+
+    `latest` is the position of the last product that each value depends on.
+    """
+    value = product
+    while len(users := graph.users[value]) == 1:
+        if isinstance(users[0].op, p.Norm) or (users[0].fn == "add" and latest[users[0]] > latest[product]):
+            return value
+        if users[0].fn != "add":
+            break
+        value = users[0]
+    return None
+
+
 class _Narrower(Rewriter):
     def __init__(
         self,
@@ -96,6 +113,11 @@ class _Narrower(Rewriter):
         self._choices, self._bounds, self._wide_nodes = choices, bounds, wide
         # For each value and form: the product that wants it, and whether others may read that copy.
         self._wanted: dict[Value, dict[Form, tuple[Value, bool]]] = defaultdict(dict)
+        latest: dict[Value, int] = {}
+        for position, value in enumerate(graph.values):
+            latest[value] = (
+                position if value in choices else max((latest[x] for x in value.inputs), default=-1)
+            )
         for product, choice in choices.items():
             is_scaled = isinstance(choice.form, Scaled)
             for x in product.inputs[: 1 if is_scaled or choice.rescaled else 3]:
@@ -103,6 +125,8 @@ class _Narrower(Rewriter):
                     self._want(x, choice.form, product, choice.shared is None)
                 if choice.shared:
                     self._want(x, choice.shared, product, True)
+            if choice.spilled and (result := _between_kernels(graph, product, latest)):
+                self._want(result, choice.spilled, product, True)
         self._passed_on: dict[tuple[Value, Form], Sequence[Form]] = {}
         for value in reversed(graph.values):
             for form, (product, whole) in self._wanted.get(value, {}).items():
@@ -143,7 +167,7 @@ class _Narrower(Rewriter):
             advice = "Build with inputs like these as sample data, or keep that node in fp32 with --layer-precisions."
         else:
             return x
-        watch = p.Watch(limit, isinstance(form, Scaled), f"an operand of node '{node}' {problem}\n{advice}")
+        watch = p.Watch(limit, isinstance(form, Scaled), f"a tensor at node '{node}' {problem}\n{advice}")
         return self.add(watch, [x], x.dtype, x.shape)
 
     def rebuild(self, old: Value, inputs: list[Value]) -> Value:

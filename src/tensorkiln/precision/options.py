@@ -169,18 +169,19 @@ class Chooser:
                 s for s in SCHEMES[SCHEMES.index(fastest_scheme(readers, seen, self.target)) :] if s in forms
             ]
             schemes = schemes if self.is_checked and schemes else list(forms)[-1:]
+        # Where memory is the limit, what would be stored in FP32 around an 8-bit layer is stored in FP16.
+        halves = (
+            "fp16" in self.permitted and self.target.speeds["fp16"] > 1 and not self._misfit(layer, "fp16")
+        )
+        spilled = Rounded("fp16") if halves else None
         # A feature map stays in 8 bits for all its readers. A transformer's residual stream cannot.
-        shared = None
-        if groups_of(layer.value) is None:
-            halves = (
-                "fp16" in self.permitted
-                and self.target.speeds["fp16"] > 1
-                and not self._misfit(layer, "fp16")
-            )
-            shared = Rounded("fp16" if halves else "fp32")
+        shared = spilled or Rounded("fp32") if groups_of(layer.value) is None else None
         is_entry = isinstance(unmoved(x).op, p.Input) and seen.peaks
         limit = _FAR_OUTSIDE * seen.peaks[0] if is_entry and seen.peaks[0] else math.inf
-        return [Choice(forms[each], setting.why, False, seen.mean, shared, limit, each) for each in schemes]
+        return [
+            Choice(forms[each], setting.why, False, seen.mean, shared, limit, each, spilled)
+            for each in schemes
+        ]
 
 
 def _has_odd_channels(layer: Layer) -> bool:

@@ -6,7 +6,6 @@ import numpy as np
 
 from tensorkiln.config import Abilities
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.graph import Value, is_parameter
 from tensorkiln.ir.types import Array
 from tensorkiln.passes.forms import TOPS, Scaled, byte_type
 from tensorkiln.precision.layers import Layer
@@ -25,13 +24,6 @@ _FP8_HEADROOM = 2.0
 def _floored(sizes: Array) -> Array:
     """A channel that was nearly silent in calibration need not be so on other inputs."""
     return np.maximum(sizes, max(float(np.median(sizes)), float(sizes.max()) / 2**16) or 1.0)
-
-
-def _follows_a_norm(x: Value) -> bool:
-    """Then the kernel that makes it has whole rows at hand anyway."""
-    while x.fn in ("add", "mul") and any(map(is_parameter, x.inputs)):
-        x = x.inputs[is_parameter(x.inputs[0])]
-    return isinstance(x.op, p.Norm) and x.op.axes == (x.rank - 1,)
 
 
 def _weight_peaks(readers: Sequence[Layer]) -> Array:
@@ -78,6 +70,4 @@ def fastest_scheme(readers: Sequence[Layer], seen: Seen, target: Abilities) -> s
     if _outliers(readers, seen)[1] > _FAR_OUTLYING:
         return "outliers"
     is_uneven = not seen.peaks or seen.peaks[0] > _UNEVEN_ROWS * seen.row_peak
-    return (
-        "rows" if target.rows_are_cheap or is_uneven or _follows_a_norm(readers[0].operands[0]) else "fixed"
-    )
+    return "rows" if target.rows_are_cheap or is_uneven else "fixed"

@@ -142,5 +142,34 @@ def defer_epilogue(stage: Contraction, parts: int = 1) -> tuple[Contraction, Loo
     return replace(stage, stores=(store,)), stage.epilogue(sum(others, first))
 
 
+def split_at_rows(stage: Contraction) -> tuple[Contraction, Loops]:
+    """A contraction that does all that it can without whole rows, and the loops that do the rest."""
+    from_result: set[Expr] = {result(stage.dtype)}
+    from_rows: set[Expr] = set()
+    for node in stage.nodes:
+        if node.op == "reduce" or not from_rows.isdisjoint(node.args):
+            from_rows.add(node)
+        elif not from_result.isdisjoint(node.args):
+            from_result.add(node)
+    late = tuple(store for store in stage.stores if store.value in from_rows)
+    early = tuple(store for store in stage.stores if store.value not in from_rows)
+    needed = expr.walk((store.value for store in late if store.role != "tap"), from_result)
+    handed = {arg for node in needed for arg in node.args if arg in from_result}
+    if len(handed) != 1:
+        return defer_epilogue(stage)
+    (value,) = handed
+    while value.op == "cast" and value.dtype.itemsize > value.args[0].dtype.itemsize:
+        value = value.args[0]
+    if not (store := next((s for s in early if s.value == value and s.role == "result"), None)):
+        extents = [axis.extent for axis in stage.axes]
+        buffer = temporary(stage, value.dtype, dims.product(extents), stage.writes[0].static)
+        store = Store(buffer, dims.flatten([axis.dim for axis in stage.axes], extents), value)
+        early = (store, *early)
+    rest = Loops(stage.axes, late, stage.axes[2:])
+    return replace(stage, stores=early), rest.substituted(
+        Substitution(nodes={value: expr.load(store.buffer, store.offset)})
+    )
+
+
 def part_axis(parts: int) -> Axis:
     return Axis("part", parts)

@@ -73,11 +73,27 @@ class Tiles:
                     cls(rows, columns, depth, parts, 8 if rows * columns > 128 * 64 else 4, stages)
                 )
         options.sort(key=lambda tiles: tiles._cycles(stage, problem, gpu))
+        crowded = [] if is_single else list(cls._crowded((batch, m, n, taps, k), itemsize, gpu))
+        if len(crowded) > 3:
+            yield from dict.fromkeys([*crowded, *options[:2]])
+            return
         # The model is least sure about splitting, so both kinds are always timed.
         whole = [tiles for tiles in options if tiles.parts == 1][: _FINALISTS // 2]
-        yield from list(dict.fromkeys([*options[: _FINALISTS // 2], *whole, *options]))[
+        yield from list(dict.fromkeys([*options[: _FINALISTS // 2], *crowded, *whole, *options]))[
             : _FINALISTS // (1 + is_single)
         ]
+
+    @classmethod
+    def _crowded(cls, problem: tuple[int, ...], itemsize: int, gpu: Hardware) -> Iterator[Tiles]:
+        """Where blocks are plenty, several shallow ones to a multiprocessor hide each other's first loads and
+        last stores. On Hopper at batch 32, they beat the largest tiles in all of BERT and most of ResNet-50."""
+        batch, m, n, taps, k = problem
+        depth = min(128 // itemsize, max(power_of_two(k), 32 // itemsize))
+        stages = min(taps * -(-k // depth) + 1, 3 if depth * itemsize == 128 else 4)
+        for rows, columns, warps in ((128, 64, 4), (64, 128, 4), (64, 64, 4), (128, 128, 4), (128, 128, 8)):
+            blocks = batch * -(-m // rows) * -(-n // columns)
+            if blocks >= gpu.multiprocessors and rows <= power_of_two(m) and columns <= power_of_two(n):
+                yield cls(rows, columns, depth, 1, warps, stages)
 
     def _cycles(self, stage: Contraction, problem: tuple[int, ...], gpu: Hardware) -> float:
         batch, m, n, taps, k = problem

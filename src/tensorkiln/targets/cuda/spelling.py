@@ -17,7 +17,7 @@ from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import LIBRARY
 from tensorkiln.ir.stage import Stage, Store
-from tensorkiln.ir.types import BOOL, F32, I8, I32, DType, identity_of, is_float
+from tensorkiln.ir.types import BOOL, F32, I8, I32, U8, DType, identity_of, is_float
 from tensorkiln.targets import approximations
 
 PREAMBLE = """\
@@ -84,6 +84,9 @@ def _cast(s: TritonSpeller, node: Expr, x: str) -> str:
     source = node.args[0]
     if node.dtype == BOOL:
         return s.hook.let(f"{x} != 0")
+    if node.dtype == F32 and source.dtype in (I8, U8):
+        # The instruction for this is slow. Added to the bits of 1.5 * 2**23, the byte becomes its last digits.
+        return s((source.cast(I32) + 0x4B400000).bitcast(F32) - 1.5 * 2**23)
     if is_float(source.dtype) and node.dtype.kind in "iu":
         # Out of range, the conversion itself is undefined.
         low, high = (expr.const(identity_of(kind, node.dtype), node.dtype) for kind in ("max", "min"))

@@ -23,6 +23,7 @@ from tensorkiln.targets.base import (
     digest,
     is_static,
     source_digest,
+    split_at_rows,
     tabulate,
 )
 from tensorkiln.targets.cuda.attention import Flash
@@ -95,7 +96,9 @@ class Cuda:
         after: Candidate = ()
         if stage.reduces_rows or (tiles and tiles.parts > 1):
             # The epilogue may be nonlinear, so it runs once, where the partial sums meet.
-            stage, epilogue = defer_epilogue(stage, tiles.parts if tiles else 1)
+            stage, epilogue = (
+                defer_epilogue(stage, tiles.parts) if tiles and tiles.parts > 1 else split_at_rows(stage)
+            )
             after = self.candidates(epilogue, sizes)[0]
         return ((Launch(stage, tiles),) if tiles else self.candidates(stage.as_loops(), sizes)[0]) + after
 
