@@ -1,9 +1,10 @@
 """Models that quantise themselves: integer kernels with the model's own scales, and ties in rounding."""
 
 import numpy as np
+import onnx
 import pytest
 from interpreter import interpreted
-from support import assert_close, graph_of, model, witness
+from support import assert_close, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
 from tensorkiln.accuracy import ties
@@ -122,7 +123,7 @@ def verdict_of(proto, feeds, target="cpu", tamper=lambda y: y, with_ties=True):
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.device)])
 def test_ties_are_allowed_for_and_nothing_else_is(target):
-    proto, feeds = dynamic_layers(), {"x0": rng.standard_normal((512, 256), np.float32)}
+    proto, feeds = dynamic_layers(), {"x0": np.random.default_rng(1).standard_normal((2048, 256), np.float32)}
     verdict = verdict_of(proto, feeds, target)
     (output,) = verdict.outputs.values()
     assert verdict.passed and output.limit == 1e-5 and "ties" in verdict.notes[0]
@@ -143,3 +144,31 @@ def test_a_wrong_rounding_is_no_tie():
         rounder=lambda feeds: ties.Ties(rounded, {value: [truncated]}),
     )
     assert not verdict.passed
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize("activations", ["QUInt8", "QInt8"])
+def test_what_onnx_runtimes_quantiser_writes(form, activations, tmp_path):
+    from onnxruntime import quantization
+
+    text = """(float[2,8,12,12] x) => (float[2,10] y) {
+        a = Conv<pads=[1,1,1,1]>(x, k0, b0)  l = LeakyRelu<alpha=0.1>(a)  b = Conv(l, k1)  s = Sigmoid(b)
+        m = Mul(b, s)  r = Add(m, l)  j = Concat<axis=1>(r, s)  p = AveragePool<kernel_shape=[3,3]>(j)
+        g = GlobalAveragePool(p)  f = Flatten(g)  z = Gemm<transB=1>(f, w, b1)  y = Softmax(z) }"""
+    proto = model(text, k0=(32, 8, 3, 3), b0=(32,), k1=(32, 32, 1, 1), w=(10, 64), b1=(10,))
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = (random_feeds(proto, seed) for seed in range(4))
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    options = {
+        "quant_format": quantization.QuantFormat[form],
+        "activation_type": quantization.QuantType[activations],
+    }
+    quantization.quantize_static(proto, tmp_path / "q.onnx", Reader(), per_channel=True, **options)
+    quantised = onnx.load(tmp_path / "q.onnx")
+    verdict = verdict_of(quantised, random_feeds(quantised, 9))
+    assert verdict.passed and "agrees" in verdict.witness
+    assert tk.build(quantised, "cpu", "int8").precision_plan.shares == {"int8": 1}

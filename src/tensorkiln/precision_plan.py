@@ -24,7 +24,7 @@ class Seen:
 
     `peaks` and `rms` have a number for each operand. Of the first: `clip` is the magnitude that the
     calibration method chose to cover, `row_peak` and `sample_peak` are the largest magnitude in a usual
-    row and in a usual sample, and `low`, `high` and `mean` have a number for each channel. A TensorRT
+    row and in a usual sample, `rows` counts those that were seen, and `low`, `high` and `mean` have a number for each channel. A TensorRT
     cache gives only `clip`.
     """
 
@@ -33,6 +33,7 @@ class Seen:
     rms: tuple[float, ...] = ()
     row_peak: float = 0.0
     sample_peak: float = 0.0
+    rows: float = 0.0
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     mean: tuple[float, ...] = ()
@@ -164,6 +165,7 @@ def _seen(entry: Mapping[str, Any]) -> Seen:
         seen.clip,
         seen.row_peak,
         seen.sample_peak,
+        seen.rows,
         *seen.peaks,
         *seen.rms,
         *seen.low,

@@ -116,13 +116,5 @@ def _summary(operands: Sequence[_Statistics], method: str) -> Seen:
     clip, row_peak, sample_peak = _short(
         np.array([clip, first.row_peaks / rows, first.sample_peaks / first.samples])
     )
-    return Seen(
-        clip,
-        peaks,
-        rms,
-        row_peak,
-        sample_peak,
-        _short(first.low),
-        _short(first.high),
-        _short(first.sums / rows),
-    )
+    by_channel = (_short(x) for x in (first.low, first.high, first.sums / rows))
+    return Seen(clip, peaks, rms, row_peak, sample_peak, rows, *by_channel)

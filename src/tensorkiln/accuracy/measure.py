@@ -21,6 +21,8 @@ _LOOSE_LIMIT = 0.05
 _SHORT_AXIS = 256
 #: A slice with fewer nonzero elements than this says nothing reliable about its own scale.
 _ENOUGH_ELEMENTS = 16
+#: A part with this much of the noise of the whole, element for element, is on the same scale.
+_ALIKE = 0.25
 #: How much coarser 16-bit rounding is than 32-bit.
 _COARSER = 2**13
 
@@ -147,6 +149,10 @@ def _strains(
         # point, the part may then share in the noise of the whole.
         shared = np.minimum(10 * np.sqrt(squares[1].mean() * count / np.where(small, right, 1)), ceiling)
         limits = np.maximum(np.maximum(limit, shared), noises * (2 * _COARSER if is_coarse else 10))
+        if is_coarse:
+            # A part that is as noisy as the rest in absolute terms is the same quantity, small by cancellation.
+            is_alike = noisy > _ALIKE**2 * squares[1].mean() * nonzero
+            limits = np.maximum(limits, is_alike * limit * np.sqrt(nonzero / np.where(small, right, 1)))
         worst = int(np.argmax(errors / limits))
         yield (
             errors[worst] / limits[worst],

@@ -16,6 +16,7 @@ from tensorkiln.frontend import (  # noqa: F401
     linear,
     microsoft,
     pooling,
+    qlinear,
     quantization,
     recurrent,
     reductions,

@@ -1,5 +1,6 @@
 """From what calibration saw of a layer's input to the ways in which it can be quantised."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,8 @@ _UNEVEN_ROWS = 4.0
 _OUTLIERS, _OUTLYING = 16, 3.0
 #: Beyond this, rare inputs go badly wrong unless they are, and the samples may hold none of those.
 _FAR_OUTLYING = 10.0
+#: With this many numbers for each channel, calibration is taken to have seen their tails.
+_ENOUGH_ROWS = 1e6
 #: FP8 loses nothing by leaving room above the peak.
 _FP8_HEADROOM = 2.0
 
@@ -24,6 +27,17 @@ _FP8_HEADROOM = 2.0
 def _floored(sizes: Array) -> Array:
     """A channel that was nearly silent in calibration need not be so on other inputs."""
     return np.maximum(sizes, max(float(np.median(sizes)), float(sizes.max()) / 2**16) or 1.0)
+
+
+def _headroom(seen: Seen) -> float:
+    """Unseen inputs will have higher peaks: the more so if those of the samples differ, or if those were few.
+
+    The largest of n normal numbers grows as sqrt(log n).
+    """
+    if not seen.sample_peak or not seen.peaks:
+        return 1.0
+    unseen = math.sqrt(math.log(_ENOUGH_ROWS) / math.log(max(seen.rows, 8)))
+    return max(math.pow(seen.peaks[0] / seen.sample_peak, 0.75), unseen, 1.0)
 
 
 def _weight_peaks(readers: Sequence[Layer]) -> Array:
@@ -46,11 +60,9 @@ def quantisers(readers: Sequence[Layer], seen: Seen, precision: str, target: Abi
         low, high = np.clip(seen.low, -seen.clip, 0), np.clip(seen.high, 0, seen.clip)
         # Uneven channels are met half way: their scale is shared out between activations and weights.
         smoothing = np.sqrt(_floored(np.maximum(high, -low)) / _floored(_weight_peaks(readers)))
-        # The more that the peaks of the samples differ, the likelier is a higher one among unseen inputs.
-        headroom = (seen.peaks[0] / seen.sample_peak) ** 0.75 if seen.sample_peak else 1.0
     else:
-        low, high, smoothing, headroom = np.array([-seen.clip]), np.array([seen.clip]), np.ones(1), 1.0
-    least, most = headroom * (low / smoothing).min(), headroom * (high / smoothing).max()
+        low, high, smoothing = np.array([-seen.clip]), np.array([seen.clip]), np.ones(1)
+    least, most = _headroom(seen) * (low / smoothing).min(), _headroom(seen) * (high / smoothing).max()
     if precision == "fp8":
         step = (max(most, -least) or 1.0) * _FP8_HEADROOM / TOPS["fp8"]
         return {"fixed": Scaled(dtype, tuple(smoothing * step))}
