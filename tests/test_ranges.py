@@ -131,3 +131,12 @@ def test_a_float16_model_keeps_float16_products_where_those_are_fast():
     steps = interpreted(CASES["conv_float16"].proto).program.plan.steps
     assert {step.precision.split()[0] for step in steps if step.tactic.startswith("Tiles")} == {"fp16"}
     assert tk.build(CASES["conv_float16"].proto, "cpu").precision_plan.shares == {"fp32": 1}
+
+
+def test_an_output_is_never_read_from_a_narrow_copy():
+    proto = model(
+        "(float[1,8,4,4] x) => (r, y) { a = Conv(x, k) r = Relu(a) y = Conv(r, k) }", k=(8, 8, 1, 1)
+    )
+    feeds = random_feeds(proto)
+    found = tk.build(proto, "cpu", "fp16").run(feeds)["r"]
+    assert (found != found.astype(np.float16)).mean() > 0.3

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorkiln.config import DEFAULT_CALIBRATION, BuildConfig, Precision, Shapes
@@ -12,6 +13,7 @@ from tensorkiln.runtime import file
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from tensorkiln.accuracy.judges import Metric
     from tensorkiln.data.samples import Data
     from tensorkiln.frontend.source import ModelSource
     from tensorkiln.tuning.contest import Progress
@@ -25,6 +27,8 @@ def build(
     *,
     data: Data | None = None,
     max_error: float | None = None,
+    taps: Sequence[str] = (),
+    metric: Metric | None = None,
     layer_precisions: Mapping[str, str] | None = None,
     calibration_method: str = DEFAULT_CALIBRATION,
     calibration_cache: PathLike | None = None,
@@ -41,6 +45,8 @@ def build(
         A list of such dicts gives several profiles, each with kernels tuned for it.
     data: sample inputs, as dicts of arrays or as paths. They calibrate the engine and check its error.
     max_error: the budget for relative error. By default 0.02, or 0.05 with 8 bits.
+    taps: names or patterns of ONNX tensors that `run` returns as well. The outputs keep the same bits.
+    metric: from one sample's outputs, and those in FP32, to an error. Its mean is then what `max_error` limits.
     layer_precisions: a type for each node's name or pattern. A later entry overrides an earlier one.
     calibration_method: "minmax", "percentile", "entropy" or "mse".
     calibration_cache: a file in TensorRT's format, which is read if it exists and written if not.
@@ -54,9 +60,12 @@ def build(
     config = BuildConfig.parse(
         target, precision, shapes, max_error, layer_precisions, calibration_method, calibration_cache
     )
+    if isinstance(taps, str) or not isinstance(taps, Collection) or not all(isinstance(x, str) for x in taps):
+        raise Error("taps must be a list of tensor names or patterns")
+    config = replace(config, taps=tuple(taps), metric=metric)
     chosen = choose_target(config.target)
     graph = import_model(read_model(model), config.profiles)
-    return Build(graph, chosen, config, data, progress or (lambda phase, done, total: None)).engine
+    return Build(graph, chosen, config, data, progress).engine
 
 
 def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> None:
@@ -64,12 +73,12 @@ def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> Non
     from tensorkiln.building import Build
     from tensorkiln.frontend.importer import import_model
     from tensorkiln.frontend.source import read_model
+    from tensorkiln.precision.export import write_quantised
     from tensorkiln.targets.choice import choose_target
 
     source = read_model(model)
-    Build(import_model(source), choose_target("cpu"), BuildConfig.parse(None, plan, None)).export(
-        source, path
-    )
+    build = Build(import_model(source), choose_target("cpu"), BuildConfig.parse(None, plan, None))
+    write_quantised(source, build.graph, build.choices(), path)
 
 
 def load(path: PathLike) -> Engine:

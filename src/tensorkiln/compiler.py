@@ -1,17 +1,18 @@
 """The pipeline from an imported graph to a program."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
 
 from tensorkiln.ir.builder import collector_paused
 from tensorkiln.ir.evaluate import evaluate_values
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.partition import Partition, Piece
-from tensorkiln.ir.primitives import Input, Watch, Weight
+from tensorkiln.ir.partition import Partition
+from tensorkiln.ir.primitives import Input, Received, View, Watch, Weight
 from tensorkiln.ir.signature import TensorSpec
-from tensorkiln.ir.types import DType
+from tensorkiln.ir.types import DType, type_name
 from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.runtime.plan import Program
-from tensorkiln.schedule.fusion import is_stored_data
+from tensorkiln.schedule.fusion import held_as, is_stored_data
 from tensorkiln.schedule.kernels import schedule
 from tensorkiln.schedule.limits import check_limits
 from tensorkiln.targets.linking import Linker, Placed, Tensor
@@ -21,7 +22,7 @@ from tensorkiln.tuning.contest import Tuner
 class Compiler:
     """`graphs` are the model's straight runs, optimised. `program` compiles those, or variants of them.
 
-    `taps` chooses values of each run to be returned as well, and `kind_of` keeps products from being merged.
+    `taps` names the tensors to be returned as well, and `kind_of` keeps products from being merged.
     """
 
     def __init__(
@@ -29,16 +30,16 @@ class Compiler:
         graph: Graph,
         tuner: Tuner,
         kind_of: Callable[[Value], Hashable] = lambda product: None,
-        taps: Callable[[Piece], Mapping[str, Value]] = lambda piece: {},
+        taps: Collection[str] = (),
     ) -> None:
-        self.graph, self.tuner, self.partition = graph, tuner, Partition(graph)
+        self.graph, self.tuner, self.partition = graph, tuner, Partition(graph, set(taps))
         self.graphs: list[Graph] = []
         # Narrow types reach the kernels as bits, and are returned as what they were.
         self._types: list[dict[tuple[bool, str], DType]] = []
         for done, piece in enumerate(self.partition.pieces):
             tuner.progress("optimising the graph", done, len(self.partition.pieces))
             with collector_paused():
-                plain = piece.as_graph(taps(piece))
+                plain = piece.as_graph()
                 self.graphs.append(optimise(plain, kind_of))
             results = ((False, plain.outputs), (True, plain.taps))
             self._types.append({(kind, n): y.dtype for kind, named in results for n, y in named.items()})
@@ -46,9 +47,14 @@ class Compiler:
     def program(self, graphs: Sequence[Graph], thorough: bool = True) -> Program:
         """Unless it is `thorough`, no tactics are timed."""
         tuner, target, segments = self.tuner, self.tuner.target, []
-        for graph in graphs:
+        held: dict[Value, str] = {}
+        for number, (piece, graph) in enumerate(zip(self.partition.pieces, graphs)):
             with collector_paused():
-                graph, kernels = schedule(specialise(graph, target.abilities))
+                graph = specialise(graph, target.abilities)
+                held |= {value: held_as(tap, graph) for value, tap in zip(piece.taps, graph.taps.values())}
+                graph, kernels = schedule(graph)
+            if number >= self.partition.first_aside:
+                kernels = [replace(kernel, aside=True) for kernel in kernels]
             segments.append((graph, kernels, check_limits(kernels, target.largest_buffer)))
             tuner.enter(kernels, graph.requirements)
         winners = tuner.choose(thorough)
@@ -69,7 +75,23 @@ class Compiler:
             )
             inputs, results = list(graph.inputs.values()), [*graph.roots, *graph.taps.values()]
             linker.add_segment(placed, inputs, results, list(graph.checks), outputs, limits, taps)
-        return linker.program(target.name, self.graph.signature, self.partition.body, tuner.driver)
+        program = linker.program(target.name, self.graph.signature, self.partition.body, tuner.driver)
+        return replace(
+            program, plan=replace(program.plan, taps=self._taps(held), tactics=tuple(tuner.chosen.items()))
+        )
+
+    def _taps(self, held: dict[Value, str]) -> tuple[tuple[str, str], ...]:
+        """Each tap's name, in the model's order, with the type that the engine holds it in."""
+        handed = {
+            value for piece in self.partition.pieces[: self.partition.first_aside] for value in piece.outputs
+        }
+        found, order = {}, {name: number for number, name in enumerate(self.graph.outline.producers)}
+        for name, value in self.partition.tapped.items():
+            while isinstance(value.op, View):
+                value = value.inputs[0]
+            is_plain = value in handed or isinstance(value.op, Input | Received)
+            found[name] = type_name(value.dtype) if is_plain else held.get(value, "")
+        return tuple(sorted(found.items(), key=lambda tap: order.get(tap[0], -1)))
 
 
 def _is_in_the_file(value: Value) -> bool:

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -90,6 +90,8 @@ class BuildConfig:
     max_error: float | None = None
     calibration_method: str = DEFAULT_CALIBRATION
     calibration_cache: PathLike | None = None
+    taps: tuple[str, ...] = ()
+    metric: Callable[..., float] | None = None
 
     @classmethod
     def parse(
@@ -146,7 +148,7 @@ class BuildConfig:
         ):
             raise Error(f"{name} is not available on {target}\nIt has {', '.join(speeds)}.")
         types = set(self.permitted.intersection(speeds))
-        if "auto" in self.permitted and has_data:
+        if "auto" in self.permitted and has_data and "int8" in speeds:
             types.add("int8")
         if "auto" in self.permitted or (
             types.intersection(EIGHT_BITS) and types.isdisjoint(("fp16", "bf16"))

@@ -23,9 +23,9 @@ class Seen:
     """What calibration saw of one layer's operands.
 
     `peaks` and `rms` have a number for each operand. Of the first: `clip` is the magnitude that the
-    calibration method chose to cover, `row_peak` and `sample_peak` are the largest magnitude in a usual
-    row and in a usual sample, `rows` counts those that were seen, and `low`, `high` and `mean` have a number for each channel. A TensorRT
-    cache gives only `clip`.
+    calibration method chose to cover, `row_peak` and `sample_peak` are the largest magnitude in a usual row
+    and in a usual sample, `rows` counts those that were seen, and `low`, `high` and `mean` have a number for
+    each channel. A TensorRT cache gives only `clip`.
     """
 
     clip: float

@@ -32,7 +32,7 @@ class Truth:
     """One output by the float64 oracle and by the evaluator in the model's own types.
 
     `parts` numbers each element by the input of a final Concat that it came from. `scores` and `axis` are
-    what an output of indices ranks.
+    what an output of indices ranks. `overflows` says that a tensor on the way did, in the model's own types.
     """
 
     oracle: Array
@@ -40,6 +40,7 @@ class Truth:
     parts: Array | None = None
     scores: Array | None = None
     axis: int = 0
+    overflows: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ class Judgement:
     note: str = ""
     strain: float = 0.0
     is_about_a_part: bool = False
+
+    def or_worse(self, earlier: Judgement | None) -> Judgement:
+        return max(earlier or self, self, key=lambda each: (not each.passed, each.error))
+
+    def report(self) -> dict[str, object]:
+        return {key: getattr(self, key) for key in ("name", "error", "limit", "passed", "note")}
 
 
 def _rms(x: Array) -> float:
@@ -91,6 +98,8 @@ def own_limit(truth: Truth) -> float:
     error = relative_error(finite.astype(truth.own.dtype), truth.oracle)
     if not np.isfinite(error):
         return LEAST_LIMIT
+    if truth.overflows:
+        return max(min(10 * error, _LOOSE_LIMIT), LEAST_LIMIT)
     # An output of zeros has an error of 1, and must not pass just because the model is noisy.
     return max(min(10 * error, max(2 * error, 0.5)), LEAST_LIMIT)
 

@@ -7,16 +7,13 @@ wherever the number that it rounds is nearly half way. What remains can then be 
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.evaluate import Adjust
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.partition import Piece
 from tensorkiln.ir.types import F64, Array
 from tensorkiln.runtime.engine import Engine
 
@@ -69,29 +66,16 @@ class Ties:
 
 
 def recorder(
-    graph: Graph, tapped: Callable[[Callable[[Piece], Mapping[str, Value]]], Engine]
+    graph: Graph, tapped: Callable[[Collection[str]], Engine]
 ) -> Callable[[Mapping[str, Array]], Ties] | None:
     """What finds an engine's roundings, if the model has any. `tapped` builds that engine with taps."""
     if not (rounded := roundings(graph)):
         return None
-    by_segment: list[list[Value]] = []
-
-    def taps(piece: Piece) -> dict[str, Value]:
-        by_segment.append([value for value in piece.values if value in rounded])
-        return {str(number): value for number, value in enumerate(by_segment[-1])}
-
-    engine = tapped(taps)
+    engine = tapped([min(value.names) for value in rounded])
 
     def record(feeds: Mapping[str, Array]) -> Ties:
-        found: dict[Value, list[Array]] = defaultdict(list)
-
-        def run_segment(number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
-            results = engine.run_segment(number, inputs, sizes)
-            for value in reversed(by_segment[number]):
-                found[value].append(results.pop())
-            return results
-
-        engine.run_through(feeds, run_segment)
-        return Ties(rounded, found)
+        _, run = engine.interpret(feeds, engine.run_segment)
+        found = run.every_tap()
+        return Ties(rounded, {value: found.get(min(value.names), []) for value in rounded})
 
     return record

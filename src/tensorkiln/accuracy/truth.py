@@ -1,7 +1,7 @@
 """What each output of a model should be."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.evaluate import compute
 from tensorkiln.ir.graph import Graph, Value, unmoved
 from tensorkiln.ir.reference import Evaluation
-from tensorkiln.ir.types import F64, I32, Array, is_float
+from tensorkiln.ir.types import F16, F64, I32, Array, is_float
 
 #: Marks an output that holds the scores which another ranks.
 _SCORES = "\0"
@@ -34,13 +34,29 @@ def truths(
     feeds: Mapping[str, Array],
     taken: set[tuple[str, bool]] | None = None,
     ties: Ties | None = None,
+    taps: Collection[str] = (),
 ) -> dict[str, Truth]:
     """The branches that the oracle takes are added to `taken`. `ties` holds roundings to adopt where they are close."""
-    own = Evaluation(graph, feeds, adjust=ties.adopter() if ties else None).outputs
-    exact = Evaluation(with_scores(graph), feeds, oracle=True, adjust=ties.adopter() if ties else None)
+    adopt, overflowed = ties.adopter() if ties else None, list[Value]()
+
+    def watched(value: Value, x: Array) -> Array:
+        if value.fn == "cast" and value.dtype == F16 and not overflowed and np.isinf(x).any():
+            overflowed.append(value)
+        return adopt(value, x) if adopt else x
+
+    own = Evaluation(graph, feeds, adjust=watched, taps=set(taps))
+    exact = Evaluation(
+        with_scores(graph), feeds, oracle=True, adjust=ties.adopter() if ties else None, taps=set(taps)
+    )
     if taken is not None:
         taken |= exact.taken
-    return _truths(graph, exact.outputs, own, exact.sizes)
+    inner = {
+        n: Truth(exact.taps[n], x)
+        for n, x in own.taps.items()
+        if n in exact.taps and exact.taps[n].shape == x.shape
+    }
+    found = inner | _truths(graph, exact.outputs, own.outputs, exact.sizes)
+    return {name: replace(truth, overflows=bool(overflowed)) for name, truth in found.items()}
 
 
 def truths_from(graph: Graph, feeds: Mapping[str, Array], found: Mapping[str, Array]) -> dict[str, Truth]:

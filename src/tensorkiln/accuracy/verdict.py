@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from tensorkiln.accuracy.measure import Judgement, Truth, judge
 from tensorkiln.accuracy.ties import Ties, roundings
 from tensorkiln.accuracy.truth import truths
-from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreement, rounded_tensors
+from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreement
 from tensorkiln.data.generate import generate, sizes_to_check
 from tensorkiln.errors import Error, RangeError
 from tensorkiln.frontend.source import Model
@@ -46,42 +45,31 @@ class Verdict:
         )
 
     def report(self) -> dict[str, Any]:
-        # JSON has no infinity.
-        outputs = [
-            {
-                "name": j.name,
-                "error": min(j.error, sys.float_info.max),
-                "limit": j.limit,
-                "passed": j.passed,
-                "note": j.note,
-            }
-            for j in self.outputs.values()
-        ]
         return {
             "passed": self.passed,
-            "outputs": outputs,
+            "outputs": [each.report() for each in self.outputs.values()],
             "witness": self.witness,
             "input_shapes": self.shapes,
             "notes": self.notes,
         }
 
 
-def given_samples(graph: Graph, data: Iterable[Feeds]) -> Iterator[Sample]:
+def given_samples(graph: Graph, data: Iterable[Feeds], taps: Collection[str] = ()) -> Iterator[Sample]:
     for feeds in data:
         arrays = dict(zip(graph.inputs, graph.signature.arrays(feeds)))
         taken: set[tuple[str, bool]] = set()
-        yield arrays, truths(graph, arrays, taken), taken
+        yield arrays, truths(graph, arrays, taken, taps=taps), taken
 
 
-def generated_samples(graph: Graph) -> Iterator[Sample]:
+def generated_samples(graph: Graph, taps: Collection[str] = ()) -> Iterator[Sample]:
     def not_finite(truth: Mapping[str, Truth]) -> int:
-        return sum(int((~np.isfinite(t.oracle)).sum()) for t in truth.values())
+        return sum(int((~np.isfinite(truth[name].oracle)).sum()) for name in graph.outputs)
 
     for seed, sizes in enumerate(sizes_to_check(graph.signature)):
-        (sample,) = given_samples(graph, [generate(graph.signature, sizes, seed)])
+        (sample,) = given_samples(graph, [generate(graph.signature, sizes, seed)], taps)
         if not_finite(sample[1]):
             # NaN tests nothing, and a model that takes logarithms or roots wants positive inputs.
-            (other,) = given_samples(graph, [generate(graph.signature, sizes, seed, positive=True)])
+            (other,) = given_samples(graph, [generate(graph.signature, sizes, seed, positive=True)], taps)
             sample = min(sample, other, key=lambda option: not_finite(option[1]))
         yield sample
 
@@ -96,7 +84,9 @@ def verify(
 ) -> Verdict:
     """`graph` is the model unoptimised. `max_error` is the limit in lower precision."""
     verdict, adopted = Verdict(), 0
-    witness: Witness | None = Witness(model, rounded_tensors(model, graph))
+    witness: Witness | None = Witness(
+        model, [name for value in roundings(graph) for name in sorted(value.names)]
+    )
     steps = list(flow.every_step(graph.steps))
     unseen = {(step.where, side) for step in steps if isinstance(step, flow.If) for side in (True, False)}
     for feeds, truth, taken in samples:
@@ -105,18 +95,16 @@ def verify(
         try:
             found, ours = run(feeds), truth
             if rounder:
-                ours = truths(graph, feeds, ties=(ties := rounder(feeds)))
+                ours = truths(graph, feeds, ties=(ties := rounder(feeds)), taps=truth)
                 adopted += ties.adopted
-            judged = [judge(name, found[name], ours[name], max_error) for name in graph.outputs]
+            judged = [judge(name, found[name], ours[name], max_error) for name in found if name in ours]
         except RangeError as error:
             judged = [
                 Judgement(name, np.inf, max_error or 0, False, str(error).replace("\n", ". "))
                 for name in graph.outputs
             ]
-        for name, latest in zip(graph.outputs, judged):
-            verdict.outputs[name] = max(
-                verdict.outputs.get(name, latest), latest, key=lambda j: (not j.passed, j.error)
-            )
+        for latest in judged:
+            verdict.outputs[latest.name] = latest.or_worse(verdict.outputs.get(latest.name))
         if witness and (testimony := _objection(witness, model, graph, feeds, truth)):
             (verdict.witness, verdict.witness_objects), witness = testimony, None
     verdict.notes = [

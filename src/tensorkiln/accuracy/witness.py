@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import onnx
 
 from tensorkiln.accuracy.measure import Truth, judge, own_limit, relative_error
-from tensorkiln.accuracy.ties import roundings
 from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
-from tensorkiln.ir import flow
-from tensorkiln.ir.graph import Graph, Scope, ancestry
-from tensorkiln.ir.reference import evaluate
+from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.reference import Evaluation
 from tensorkiln.ir.types import Array, is_float
 
 #: ONNX Runtime's own approximations reach 3e-4, as in Sigmoid near -10.
@@ -31,7 +28,12 @@ class Witness:
     """Runs the model as written, with no graph optimisation. `extra` tensors become outputs too."""
 
     def __init__(self, model: Model, extra: Sequence[str] = ()) -> None:
-        self._model, self._extra, self._session = model, extra, None
+        graph = model.proto.graph
+        # It cannot return what is made inside a branch or a loop.
+        outer = {name for node in graph.node for name in node.output} - {
+            tensor.name for tensor in graph.output
+        }
+        self._model, self._extra, self._session = model, [name for name in extra if name in outer], None
 
     def _open(self) -> Any:
         runtime, model = import_onnxruntime(), self._model
@@ -52,19 +54,12 @@ class Witness:
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
             session = self._session = self._session or self._open()
-            return dict(
-                zip((output.name for output in session.get_outputs()), session.run(None, dict(feeds)))
-            )
+            results = zip(session.get_outputs(), session.run(None, dict(feeds)))
+            return {output.name: y for output, y in results if not isinstance(y, list | None)}
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
             raise Error(
                 f"ONNX Runtime cannot run the model: {str(error).strip().splitlines()[0][:300]}"
             ) from error
-
-
-def rounded_tensors(model: Model, graph: Graph) -> list[str]:
-    """Those whose ties the witness can be asked about."""
-    names = {name for value in roundings(graph) for name in value.names} - set(graph.outputs)
-    return [name for node in model.proto.graph.node for name in node.output if name in names]
 
 
 def disagreement(found: Array, truth: Truth) -> float | None:
@@ -82,14 +77,9 @@ def disagreement(found: Array, truth: Truth) -> float | None:
 
 def first_disagreement(model: Model, graph: Graph, feeds: Mapping[str, Array]) -> str | None:
     """The first node whose result the witness and the oracle differ on."""
-    # What is made inside a branch cannot be asked for outside it.
-    bodies = [body for step in graph.steps for body in flow.bodies(step) if isinstance(body, Scope)]
-    inner = {value for body in bodies for value in ancestry(body.roots()) if value.serial > body.first_serial}
-    named = {name: value for value in graph.values if value not in inner for name in value.names}
-    nodes = {name: node for node in model.proto.graph.node for name in node.output if name in named}
-    theirs = Witness(model, [name for name in nodes if name not in graph.outputs]).run(feeds)
-    ours = evaluate(replace(graph, outputs={name: named[name] for name in nodes}), feeds, oracle=True)
-    for name, node in nodes.items():
-        if relative_error(theirs[name], ours[name]) > WITNESS_LIMIT:
-            return f"node '{node.name or name}' ({node.op_type})"
+    theirs = Witness(model, list(graph.tensors)).run(feeds)
+    ours = Evaluation(graph, feeds, oracle=True, taps=theirs).taps
+    for name, node in graph.outline.producers.items():
+        if name in ours and relative_error(theirs[name], ours[name]) > WITNESS_LIMIT:
+            return f"node {node}"
     return None

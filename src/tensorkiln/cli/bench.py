@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.cli import building, output
 from tensorkiln.cli.timing import time_calls, timing_inputs
+from tensorkiln.config import EIGHT_BITS
 from tensorkiln.errors import Error
 from tensorkiln.ir import dims
 from tensorkiln.ir.types import Array
@@ -32,7 +33,9 @@ def execute(args: Namespace) -> int:
     output.field("inputs", "generated, " + output.shapes_text((name, x.shape) for name, x in feeds.items()))
     if not args.shapes and any(symbol.high == dims.MAX_SIZE for symbol in signature.symbols):
         output.field("", "The model has dynamic dimensions: choose their sizes with --shapes.")
-    latencies = time_calls(lambda: engine.run(feeds), args.warmUp / 1e3, args.duration, args.iterations)
+    latencies = time_calls(
+        lambda: engine.run_unwatched(feeds), args.warmUp / 1e3, args.duration, args.iterations
+    )
     runs = engine.trace(feeds)
     output.say("=== Performance summary ===")
     output.say(f"Throughput: {len(latencies) / sum(latencies):.6g} qps")
@@ -57,17 +60,15 @@ def _build(args: Namespace) -> Engine:
     if args.calibration_cache and not os.path.exists(args.calibration_cache):
         raise Error(f"cannot read {args.calibration_cache}: there is no such file")
     graph = import_model(read_model(args.onnx), config.profiles)
-    if "auto" in config.permitted and "int8" in target.abilities.speeds:
-        has_ranges = (
-            args.calibration_cache or (config.plan and config.plan.calibration) or graph.source.is_quantised
-        )
-        if has_ranges or not args.saveEngine:
-            config = replace(config, permitted=config.permitted | {"int8"})
-        elif "int8" not in config.permitted:
-            output.field(
-                "note", "INT8 is left out: a saved engine needs real ranges. Pass them with --calib."
-            )
-    return building.build(graph, target, config, args, may_invent=True).engine
+    may_invent = not args.saveEngine or bool(config.permitted.intersection(EIGHT_BITS)) or bool(config.pins)
+    has_ranges = (
+        args.calibration_cache or (config.plan and config.plan.calibration) or graph.outline.is_quantised
+    )
+    if "auto" in config.permitted and has_ranges and "int8" in target.abilities.speeds:
+        config = replace(config, permitted=config.permitted | {"int8"})
+    elif "auto" in config.permitted and not may_invent:
+        output.field("note", "INT8 is left out: a saved engine needs real ranges. Pass them with --calib.")
+    return building.build(graph, target, config, args, may_invent).engine
 
 
 def percentile(ascending: Sequence[float], percent: float) -> float:

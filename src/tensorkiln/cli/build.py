@@ -6,6 +6,7 @@ from pathlib import Path
 from tensorkiln.cli import building, output
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
+from tensorkiln.precision.export import write_quantised
 from tensorkiln.targets.choice import choose_target
 
 
@@ -16,7 +17,9 @@ def execute(args: Namespace) -> int:
     build = building.build(import_model(model, config.profiles), target, config, args)
     kind = getattr(args, "convert_to", "trt") or Path(args.output).suffix.lower().removeprefix(".")
     if kind == "onnx":
-        output.field("quantised", f"{build.export(model, args.output)} nodes")
+        output.field(
+            "quantised", f"{write_quantised(model, build.graph, build.choices(), args.output)} nodes"
+        )
     else:
         build.engine.save(args.output)
     output.field("wrote", f"{args.output} ({Path(args.output).stat().st_size / 1e6:,.2f} MB)")

@@ -18,6 +18,7 @@ from tensorkiln.runtime import file
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from tensorkiln.accuracy.search import Strategy
     from tensorkiln.building import Build
     from tensorkiln.data.samples import Script
     from tensorkiln.ir.graph import Graph
@@ -75,7 +76,7 @@ def load_engine(path: str, args: Namespace) -> Engine:
     """Commands that only time or check an engine take one with invented ranges too."""
     shapes = args.min_shapes or args.opt_shapes or args.max_shapes
     precision = args.types or args.precision_plan or args.layer_precisions or args.calibration_cache
-    if args.target or shapes or precision:
+    if shapes or precision or (args.target and not file.read(path).plan.target.startswith(args.target)):
         args.parser.error("an engine's target, precision and range of shapes were fixed when it was built")
     engine = Engine(file.read(path))
     output.field("target", f"{engine.target}, {engine.precision}")
@@ -87,10 +88,11 @@ def load_engine(path: str, args: Namespace) -> Engine:
 
 def check_destinations(args: Namespace, *paths: str | None) -> None:
     """Fails before the work is done, and never lets an output replace an input or another output."""
-    named = ("model", "onnx", "loadEngine", "data_loader_script")
+    named = ("model", "onnx", "loadEngine", "data_loader_script", "against")
     sources = [
         *(getattr(args, name, None) for name in named),
         *getattr(args, "load_inputs", ()),
+        *getattr(args, "load_outputs", ()),
         args.calibration_cache,
     ]
     taken = {os.path.realpath(source) for source in sources if source}
@@ -111,7 +113,12 @@ def check_destinations(args: Namespace, *paths: str | None) -> None:
 
 
 def build(
-    graph: "Graph", target: "Target", config: BuildConfig, args: Namespace, may_invent: bool = False
+    graph: "Graph",
+    target: "Target",
+    config: BuildConfig,
+    args: Namespace,
+    may_invent: bool = False,
+    strategy: "Strategy | None" = None,
 ) -> "Build":
     from tensorkiln.building import Build
 
@@ -120,7 +127,7 @@ def build(
     )
     start = time.perf_counter()
     with output.build_progress() as progress:
-        build = Build(graph, target, config, data_from(args) or None, progress, may_invent)
+        build = Build(graph, target, config, data_from(args) or None, progress, may_invent, strategy)
         plan = build.engine.program.plan
     output.field("built", f"{len(plan.steps)} steps in {time.perf_counter() - start:.1f} s")
     output.precision(plan)

@@ -1,9 +1,8 @@
-"""Every command and flag, as rows. Polygraphy's spelling and trtexec's fill the same destinations."""
+"""Every flag, as rows. Polygraphy's spelling and trtexec's fill the same destinations."""
 
 import argparse
 import math
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.config import CALIBRATION_METHODS, DEFAULT_CALIBRATION
@@ -34,6 +33,24 @@ def layer_precision(text: str) -> tuple[str, str]:
     return pattern, name
 
 
+def per_tensor(text: str) -> tuple[str, float]:
+    """0.01 for every tensor, or name:0.01 for one."""
+    name, _, number = text.rpartition(":")
+    return name, amount(number)
+
+
+def value_range(text: str) -> tuple[str, tuple[float, float]]:
+    if not (match := re.fullmatch(r"(?:(.+):)?\[([^,]+),([^,]+)\]", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form [0,1] or NAME:[0,99]")
+    return match[1] or "", (float(match[2]), float(match[3]))
+
+
+def count(text: str) -> int:
+    if not 0 <= int(text) < 2**31:
+        raise ValueError(text)
+    return int(text)
+
+
 def amount(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise ValueError(text)
@@ -52,17 +69,6 @@ class Flag:
         self.names, self.options = names, options
 
 
-@dataclass(frozen=True)
-class Command:
-    name: str
-    summary: str
-    example: str
-    flags: tuple[Flag, ...]
-    abbreviates: bool = True
-    module: str | None = None
-
-
-_MODEL = "an .onnx file, or hf:OWNER/REPO/FILE"
 _BOUNDS = {"min": "smallest", "opt": "usual", "max": "largest"}
 _TYPES = {
     "fp16": "float16 products",
@@ -189,92 +195,57 @@ TRTEXEC_SHAPES = (
     ),
 )
 
-COMMANDS = (
-    Command(
-        "run",
-        "build an engine, time it, and check it against the model",
-        "model.onnx --input-shapes 'image:[1,3,224,224]' --report report.json",
-        (
-            Flag("model", help=f"{_MODEL}; or an engine, which is run but not checked"),
-            *BUILDING,
-            *POLYGRAPHY_PRECISION,
-            *POLYGRAPHY_SHAPES,
-            Flag("--report", metavar="F.json", help="also write the verdict as JSON"),
-            Flag("--save-engine", metavar="F", help="write the engine, if it passes"),
-            Flag(
-                "--engine",
-                "--trt",
-                action="store_true",
-                help="run our engine; with no runner named, both run",
-            ),
-            Flag(
-                "--onnxrt",
-                action="store_true",
-                help="run ONNX Runtime; alone, either runner compares nothing",
-            ),
-        ),
+
+_MANY = {"nargs": "+", "action": "extend", "default": []}
+GENERATED_INPUTS = (
+    Flag("--seed", type=count, help="generate inputs as Polygraphy does, from this seed (1)"),
+    Flag(
+        "--val-range", type=value_range, metavar="[NAME:][MIN,MAX]", help="for those inputs ([0,1])", **_MANY
     ),
-    Command(
-        "build",
-        "write an engine",
-        "model.onnx -o model.engine",
-        (
-            Flag("model", help=_MODEL),
-            Flag("-o", "--output", required=True, metavar="F", help="the engine file to write"),
-            *BUILDING,
-            *POLYGRAPHY_PRECISION,
-            *POLYGRAPHY_SHAPES,
-        ),
+    Flag("--iterations", "--iters", type=count, metavar="N", help="how many of them (1)"),
+)
+LOAD_OUTPUTS = Flag(
+    "--load-outputs",
+    "--load-results",
+    metavar="F",
+    help="saved outputs: Polygraphy's .json, or .npz",
+    **_MANY,
+)
+COMPARING = (
+    LOAD_OUTPUTS,
+    Flag("--save-outputs", "--save-results", metavar="F.json", help="write each runner's outputs"),
+    Flag("--save-inputs", metavar="F.json", help="write the inputs"),
+    *(
+        Flag(
+            f"--{letter}tol",
+            f"--{word}-tol",
+            type=per_tensor,
+            metavar="[NAME:]T",
+            help="use Polygraphy's rule (1e-5)",
+            **_MANY,
+        )
+        for letter, word in (("a", "abs"), ("r", "rel"))
     ),
-    Command(
-        "convert",
-        "write an engine, or an ONNX model with Q/DQ nodes",
-        "model.onnx --int8 --load-inputs samples/ -o quantised.onnx",
-        (
-            Flag("model", help=_MODEL),
-            Flag("-o", "--output", required=True, metavar="F", help="the file to write"),
-            Flag(
-                "--convert-to",
-                choices=["onnx", "trt"],
-                help="by default, a name that ends in .onnx means onnx",
-            ),
-            *BUILDING,
-            *POLYGRAPHY_PRECISION,
-            *POLYGRAPHY_SHAPES,
-        ),
-        module="build",
+    Flag("--fail-fast", action="store_true", help="stop comparing after the first input that fails"),
+    *(
+        Flag(f"--{runner}{kind}-outputs", metavar="NAME", help=f"tensors that {who} {text}", **_MANY)
+        for runner, who in (("trt", "the engine"), ("onnx", "ONNX Runtime"))
+        for kind, text in (
+            ("", "returns too: names, patterns, or `mark all`"),
+            ("-exclude", "leaves out of those"),
+        )
     ),
-    Command(
-        "bench",
-        "time and profile an engine, with trtexec's flags",
-        "--onnx=model.onnx --shapes=image:1x3x224x224 --dumpProfile",
-        (
-            Flag("--onnx", metavar="F", help=_MODEL),
-            Flag("--loadEngine", metavar="F", help="an engine, in place of --onnx"),
-            Flag("--saveEngine", metavar="F", help="write the engine"),
-            *BUILDING,
-            *TRTEXEC_PRECISION,
-            *TRTEXEC_SHAPES,
-            Flag("--dumpProfile", action="store_true", help="also give the time of each step"),
-            Flag(
-                "--warmUp", type=amount, default=200, metavar="MS", help="run this long before timing (200)"
-            ),
-            Flag("--duration", type=amount, default=3, metavar="S", help="time for at least this long (3)"),
-            Flag("--iterations", type=int, default=10, metavar="N", help="time at least this many runs (10)"),
-            Flag(
-                "--percentile",
-                type=percentiles,
-                default=[90, 95, 99],
-                metavar="P,...",
-                help="to report (90,95,99)",
-            ),
-        ),
-        abbreviates=False,
+)
+REPORT = Flag("--report", metavar="F", help="also write the result, as .json or as an .html page")
+CHECKING = (
+    Flag(
+        "--fail-code", type=int, metavar="N", help="only these exit codes of the check are failures", **_MANY
     ),
-    Command(
-        "inspect model",
-        "describe a model, or an engine's steps with their ONNX nodes",
-        "model.engine",
-        (Flag("model", help=f"an engine, {_MODEL}"),),
+    Flag("--ignore-fail-code", type=int, metavar="N", help="these exit codes are no failures", **_MANY),
+    Flag("--fail-regex", metavar="R", help="a failure's output must match these", **_MANY),
+    Flag("--show-output", action="store_true", help="print the check's output"),
+    Flag("--iter-artifact", metavar="F", help="the name of each round's file"),
+    Flag(
+        "--check", nargs=argparse.REMAINDER, help="all that follows is a command that exits 0 for a good file"
     ),
 )

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from tensorkiln import Error, __version__
-from tensorkiln.cli import flags
+from tensorkiln.cli import commands
 
 
 def parser() -> argparse.ArgumentParser:
@@ -16,10 +16,10 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"tensorkiln {__version__}")
     groups = {"": root.add_subparsers(metavar="COMMAND", required=True)}
-    for command in flags.COMMANDS:
+    for command in commands.COMMANDS:
         group, _, name = command.name.rpartition(" ")
         if group not in groups:
-            outer = groups[""].add_parser(group, help=command.summary)
+            outer = groups[""].add_parser(group, help=commands.GROUPS[group])
             groups[group] = outer.add_subparsers(metavar="WHAT", required=True)
         subparser = groups[group].add_parser(
             name,

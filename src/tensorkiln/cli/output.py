@@ -1,7 +1,7 @@
 """Drawing in the terminal. Names come from a model, so they are never read as markup or control codes."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,10 @@ from tensorkiln.precision_plan import PrecisionPlan
 from tensorkiln.runtime.plan import Plan, Step
 
 if TYPE_CHECKING:
+    from tensorkiln.accuracy.measure import Judgement
     from tensorkiln.tuning.contest import Progress
+
+_MOST_TENSORS = 5
 
 
 def printable(text: str) -> str:
@@ -55,6 +58,40 @@ def precision(plan: Plan) -> None:
         field(
             "", "Its ranges were calibrated on generated inputs: it is good for timing, not for real inputs."
         )
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(map(printable, names[:most])) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def judgements(judged: "Iterable[Judgement]", outputs: Container[str]) -> None:
+    """The outputs; and of many other tensors, only the first that fail."""
+    rows = list(judged)
+    inner = [each for each in rows if each.name not in outputs]
+    failed = [each for each in inner if not each.passed]
+    if len(inner) > _MOST_TENSORS:
+        rows = [*failed[:_MOST_TENSORS], *(each for each in rows if each.name in outputs)]
+    say()
+    table(
+        ["output", "error", "limit", "", ""],
+        (
+            [
+                j.name,
+                f"{j.error:.2g}",
+                f"{j.limit:.2g}",
+                Text("ok", "green") if j.passed else Text("WRONG", "red"),
+                j.note,
+            ]
+            for j in rows
+        ),
+    )
+    if len(inner) > _MOST_TENSORS:
+        say(f"Of {len(inner)} inner tensors, {len(failed) or 'none'} failed.")
+    say()
+
+
+def outcome(passed: bool) -> None:
+    say(*(("PASSED", "bold green") if passed else ("FAILED", "bold red")))
 
 
 def shapes_text(shapes: Iterable[tuple[str, Sequence[dims.Dim]]]) -> str:

@@ -1,142 +1,97 @@
 """tensorkiln run"""
 
+import fnmatch
 import itertools
-import json
 import statistics
 from argparse import Namespace
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from rich.text import Text
-
+from tensorkiln.accuracy.golden import Comparison, Tolerances
 from tensorkiln.accuracy.ties import recorder
-from tensorkiln.accuracy.verdict import (
-    Feeds,
-    Verdict,
-    generated_samples,
-    given_samples,
-    verify,
-)
+from tensorkiln.accuracy.verdict import Feeds, generated_samples, given_samples, verify
 from tensorkiln.accuracy.witness import Witness
-from tensorkiln.cli import building, output
+from tensorkiln.cli import building, output, reporting
+from tensorkiln.cli.subject import Subject
 from tensorkiln.cli.timing import time_calls, timing_inputs
-from tensorkiln.data.samples import labelled
-from tensorkiln.errors import Error, RangeError
-from tensorkiln.files import replacing
-from tensorkiln.frontend.importer import import_model
-from tensorkiln.frontend.source import read_model
-from tensorkiln.ir.signature import Signature
+from tensorkiln.data import polygraphy
+from tensorkiln.errors import Error
 from tensorkiln.ir.types import Array
-from tensorkiln.runtime.file import is_engine
-from tensorkiln.targets.choice import choose_target
+
+Runner = Callable[[Feeds], Mapping[str, Array]]
+Report = dict[str, Any]
+
+_ENGINE, _WITNESS = "tensorkiln", "onnxrt"
 
 
 def execute(args: Namespace) -> int:
-    if args.report and not args.report.lower().endswith(".json"):
-        args.parser.error("--report needs a name that ends in .json")
-    building.check_destinations(args, args.report, args.save_engine)
-    report = _run_engine_file(args) if is_engine(args.model) else _run_model(args)
-    if args.report:
-        with replacing(args.report) as file:
-            file.write(json.dumps(report, indent=2).encode() + b"\n")
+    reporting.check_name(args)
+    building.check_destinations(args, args.report, args.save_engine, args.save_inputs, args.save_outputs)
+    subject, saved = Subject(args), [run for path in args.load_outputs for run in polygraphy.load_runs(path)]
+    if saved and subject.are_polygraphys and args.iterations is None:
+        args.iterations = len(saved[0][1])
+    with_witness = args.onnxrt or not (args.engine or saved or subject.saved)
+    with_engine = args.engine or not args.onnxrt or subject.saved is not None
+    # A file's tensors are tapped without being asked for.
+    in_files = {name for _, iterations in saved for name in iterations[0]}
+    taps = _selected(subject, args.trt_outputs, args.trt_exclude_outputs, in_files) if with_engine else []
+
+    runners: dict[str, Runner] = {}
+    if with_engine:
+        engine = subject.build.tapped(taps) if taps else subject.engine
+        runners[_ENGINE] = engine.run
+        if aside := [name for name, is_formed in engine.taps.items() if not is_formed]:
+            output.field("taps", f"{len(engine.taps)}, of which {len(aside)} are computed on the side")
+    else:
+        output.field("target", "ONNX Runtime on the CPU")
+    if with_witness:
+        marked = _selected(subject, args.onnx_outputs, args.onnx_exclude_outputs, in_files)
+        runners[_WITNESS] = Witness(subject.model, marked).run
+
+    report = _time(subject, subject.engine.run_unwatched if with_engine else runners[_WITNESS])
+    if saved or (len(runners) > 1 and (args.atol or args.rtol)):
+        report = _compare(subject, runners, saved) | report
+    elif len(runners) > 1:
+        report = _verdict(subject, runners[_ENGINE], taps) | report
+    else:
+        report = _uncompared(subject, *runners.values()) | report
+    _save(subject, runners)
+    if with_engine:
+        engine = subject.engine
+        report |= {
+            "target": engine.target,
+            "precision": engine.precision,
+            "shares": engine.precision_plan.shares,
+        }
+        if args.save_engine and report["passed"]:
+            engine.save(args.save_engine)
+    reporting.write(report | {"data": subject.source}, subject if with_engine else None, args)
     return 0 if report["passed"] else 1
 
 
-def _given(args: Namespace, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    return labelled(building.data_from(args), names)
+def _selected(
+    subject: Subject, wanted: Sequence[str], unwanted: Sequence[str], also: Collection[str]
+) -> list[str]:
+    """The tensors to return beside the model's outputs."""
+    outputs = {spec.name for spec in subject.signature.outputs}
+    if not wanted and outputs.issuperset(also):
+        return []
+    outline = subject.graph.outline
+    known = [name for name in also if name in outline.producers]
+    names = outline.select(
+        [*(["*"] if list(wanted) == ["mark", "all"] else wanted), *known], subject.graph.inputs
+    )
+    return [
+        n
+        for n in names
+        if n not in outputs and not any(n == x or fnmatch.fnmatchcase(n, x) for x in unwanted)
+    ]
 
 
-def _inputs(args: Namespace, signature: Signature) -> Iterator[Feeds]:
-    """Read anew each time, so that they are never all in memory."""
-    names = [spec.name for spec in signature.inputs]
-    for label, feeds in _given(args, names):
-        try:
-            signature.bind([array.shape for array in signature.arrays(feeds)])
-        except Error as error:
-            raise Error(f"{label}: {error}") from error
-        yield dict(zip(names, signature.arrays(feeds)))
-
-
-def _run_engine_file(args: Namespace) -> dict[str, Any]:
-    if args.onnxrt or args.max_error is not None or args.save_engine:
-        raise Error(f"{args.model} is an engine, and this needs the model\nRun the .onnx file in its place.")
-    engine = building.load_engine(args.model, args)
-    return _uncompared(engine.run, engine.program.plan.signature, args)
-
-
-def _run_model(args: Namespace) -> dict[str, Any]:
-    config = building.config_from(args, building.asked_shapes(args))
-    target, model = choose_target(config.target, fall_back=not args.engine), read_model(args.model)
-    has_data = bool(building.data_from(args))
-    if has_data:
-        seen = _shapes_of(feeds for _, feeds in _given(args, model.input_names))
-        config = building.config_from(args, [seen | asked for asked in building.asked_shapes(args)])
-    graph = import_model(model, config.profiles)
-    if has_data and not sum(1 for _ in _inputs(args, graph.signature)):
-        raise Error("the sample data holds no samples")
-    if args.onnxrt and not args.engine:
-        output.field("target", "ONNX Runtime on the CPU")
-        return _uncompared(Witness(model).run, graph.signature, args)
-
-    build = building.build(graph, target, config, args, may_invent=True)
-    engine = build.engine
-    if args.engine and not args.onnxrt:
-        report = _uncompared(engine.run, graph.signature, args)
-    else:
-        report = {}
-        with suppress(RangeError):  # The verdict reports it.
-            report = _time(engine.run, graph.signature, args)
-        samples = (
-            given_samples(graph, _inputs(args, graph.signature)) if has_data else generated_samples(graph)
-        )
-        with _blaming_generated_inputs(not has_data):
-            verdict = verify(
-                engine.run, model, graph, samples, build.max_error, recorder(graph, build.tapped)
-            )
-        source = ", ".join(filter(None, [*args.load_inputs, args.data_loader_script]))
-        source = source or "generated (pass real inputs with --load-inputs)"
-        _show(verdict, source)
-        report = verdict.report() | report | {"data": source}
-    if args.save_engine and report["passed"]:
-        engine.save(args.save_engine)
-    return report | {"target": engine.target, "precision": engine.precision, "shares": build.plan.shares}
-
-
-def _shapes_of(data: Iterable[Any]) -> dict[str, Sequence[object]]:
-    """The range that covers the given inputs, tuned for the first."""
-    seen: dict[str, list[tuple[int, ...]]] = defaultdict(list)
-    for feeds in data:
-        for name, array in feeds.items() if isinstance(feeds, Mapping) else ():
-            if isinstance(array, np.ndarray) and all(array.ndim == len(shape) for shape in seen[name][:1]):
-                seen[name].append(array.shape)
-    return {
-        name: (tuple(map(min, zip(*all_))), all_[0], tuple(map(max, zip(*all_))))
-        for name, all_ in seen.items()
-    }
-
-
-@contextmanager
-def _blaming_generated_inputs(generated: bool) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        if not generated:
-            raise
-        raise type(error)(
-            f"{error}\nThese inputs were generated. Pass ones that the model takes with --load-inputs."
-        ) from error
-
-
-Runner = Callable[[Feeds], Mapping[str, Array]]
-
-
-def _time(run: Runner, signature: Signature, args: Namespace) -> dict[str, Any]:
-    given = next(_inputs(args, signature), None)
-    feeds = timing_inputs(signature, dict(args.shapes)) if given is None else given
-    with _blaming_generated_inputs(given is None):
+def _time(subject: Subject, run: Runner) -> Report:
+    given = next(subject.given(), None)
+    feeds = timing_inputs(subject.signature, dict(subject.args.shapes)) if given is None else given
+    with subject.blaming_generated_inputs():
         seconds = time_calls(lambda: run(feeds), warm_up=0.05, duration=0.5, iterations=5)
     median = statistics.median(seconds) * 1e3
     shapes = output.shapes_text((name, array.shape) for name, array in feeds.items())
@@ -144,38 +99,75 @@ def _time(run: Runner, signature: Signature, args: Namespace) -> dict[str, Any]:
     return {"latency_ms": median}
 
 
-def _uncompared(run: Runner, signature: Signature, args: Namespace) -> dict[str, Any]:
-    report = _time(run, signature, args)
-    for feeds in itertools.islice(_inputs(args, signature), 1, None):
+def _uncompared(subject: Subject, run: Runner) -> Report:
+    for feeds in subject.given():
         run(feeds)
-    output.say("It ran, but nothing was compared: a verdict needs the ONNX model and both runners.", "yellow")
-    return {"passed": True, "compared": False, "outputs": []} | report
+    output.say("It ran, but nothing was compared: a verdict needs both runners, or --load-outputs.", "yellow")
+    return {"passed": True, "compared": False, "outputs": []}
 
 
-def _show(verdict: Verdict, source: str) -> None:
-    counts = Counter(output.shapes_text(shapes.items()) for shapes in verdict.shapes)
-    output.field(
-        "data",
-        "\n".join(
-            [source, *(shapes + f" ({count} samples)" * (count > 1) for shapes, count in counts.items())]
-        ),
-    )
+def _verdict(subject: Subject, run: Runner, taps: Sequence[str]) -> Report:
+    graph, build = subject.graph, subject.build
+    is_given = subject.has_data or subject.are_polygraphys
+    samples = given_samples(graph, subject.given(), taps) if is_given else generated_samples(graph, taps)
+    with subject.blaming_generated_inputs():
+        verdict = verify(run, subject.model, graph, samples, build.max_error, recorder(graph, build.tapped))
+    subject.show_data(verdict.shapes)
     output.field("witness", verdict.witness)
     if verdict.notes:
         output.field("note", "\n".join(map(output.printable, verdict.notes)))
-    output.say()
-    output.table(
-        ["output", "error", "limit", "", ""],
-        (
-            [
-                j.name,
-                f"{j.error:.2g}",
-                f"{j.limit:.2g}",
-                Text("ok", "green") if j.passed else Text("WRONG", "red"),
-                j.note,
-            ]
-            for j in verdict.outputs.values()
-        ),
-    )
-    output.say()
-    output.say(*(("PASSED", "bold green") if verdict.passed else ("FAILED", "bold red")))
+    output.judgements(verdict.outputs.values(), graph.outputs)
+    if not all(each.passed for each in verdict.outputs.values()):
+        output.say("To find where: tensorkiln debug blame, with the same model and flags.")
+    output.outcome(verdict.passed)
+    return verdict.report()
+
+
+def _compare(subject: Subject, runners: Mapping[str, Runner], saved: Sequence[polygraphy.Run]) -> Report:
+    """Each run with the next, which is its reference. Those from files come last."""
+    args = subject.args
+    tolerances = Tolerances(dict(args.atol), dict(args.rtol)) if args.atol or args.rtol else None
+    limit = subject.build.max_error if _ENGINE in runners else args.max_error
+    labels = [*runners, *(f"'{name}' in the file" for name, _ in saved)]
+    comparisons = [Comparison(subject.graph, limit, tolerances) for _ in labels[1:]]
+    shapes = []
+    for number, feeds in enumerate(subject.given()):
+        if any(number >= len(each) for _, each in saved):
+            raise Error(f"the saved outputs have {number} iterations, and there are more inputs than that")
+        shapes.append({name: x.shape for name, x in feeds.items()})
+        results = [*(run(feeds) for run in runners.values()), *(each[number] for _, each in saved)]
+        for comparison, (found, reference) in zip(comparisons, itertools.pairwise(results)):
+            comparison.add(feeds, found, reference)
+        if args.fail_fast and not all(comparison.passed for comparison in comparisons):
+            break
+    subject.show_data(shapes)
+    for comparison, pair in zip(comparisons, itertools.pairwise(labels)):
+        _show(comparison, *pair, subject)
+    output.outcome(passed := all(comparison.passed for comparison in comparisons))
+    judged = [each.report() for comparison in comparisons for each in comparison.judged.values()]
+    return {
+        "passed": passed,
+        "outputs": judged,
+        "not_compared": [x for each in comparisons for x in each.skipped],
+    }
+
+
+def _show(comparison: Comparison, runner: str, reference: str, subject: Subject) -> None:
+    output.field("compared", f"{len(comparison.judged)} tensors of {runner} with {reference}")
+    if skipped := list(comparison.skipped):
+        output.field("left out", f"{len(skipped)} that {runner} does not have: {output.some(skipped)}")
+    if disowned := list(comparison.disowned):
+        output.field(
+            "oracle",
+            f"disagrees with {reference} too, first on '{output.printable(disowned[0])}'.\n"
+            "The inputs or the model probably differ, unless that run is the one at fault.",
+        )
+    output.judgements(comparison.judged.values(), subject.graph.outputs)
+
+
+def _save(subject: Subject, runners: Mapping[str, Runner]) -> None:
+    if path := subject.args.save_inputs:
+        polygraphy.save_inputs(subject.given(), path)
+    if path := subject.args.save_outputs:
+        runs = [(name, [run(feeds) for feeds in subject.given()]) for name, run in runners.items()]
+        polygraphy.save_runs(runs, path)

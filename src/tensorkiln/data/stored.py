@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, read_json
+from tensorkiln.files import PathLike, read_json, replacing
 from tensorkiln.ir.types import Array
 
 _SUFFIXES = (".npz", ".npy", ".json")
@@ -30,7 +30,7 @@ def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, M
         if not files:
             raise Error(f"{path} holds no samples: it has no .npz, .npy or .json files")
         if len(names) > 1 and {f.name for f in files} == {f"{name}.npy" for name in names}:
-            yield str(path), {f.stem: _loaded(f, f) for f in files}
+            yield str(path), {f.stem: loaded(f, f) for f in files}
             return
         for file in files:
             yield from stored_inputs(file, names)
@@ -43,7 +43,7 @@ def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, M
                 f"sample {number} of {path}",
                 {name: polygraphy_array(x, path) for name, x in sample.items()},
             )
-    elif isinstance(content := _loaded(path, path), dict):
+    elif isinstance(content := loaded(path, path), dict):
         yield str(path), content
     elif len(names) == 1:
         yield str(path), {names[0]: content}
@@ -51,7 +51,7 @@ def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, M
         raise Error(f"{path} holds one array, and the model has {len(names)} inputs\n{_ADVICE}")
 
 
-def _loaded(source: Path | io.BytesIO, label: PathLike) -> Any:
+def loaded(source: Path | io.BytesIO, label: PathLike) -> Any:
     try:
         content = np.load(source, "r" if isinstance(source, Path) else None, allow_pickle=False)
         if isinstance(content, np.ndarray):
@@ -79,22 +79,37 @@ def polygraphy_array(record: Any, label: PathLike) -> Array:
         data = text.encode("latin-1") if text.startswith(("\x93NUMPY", "PK\x03")) else base64.b64decode(text)
     except ValueError as error:
         raise Error(f"{label} has a damaged array: {error}") from error
-    content = _loaded(io.BytesIO(data), label)
+    content = loaded(io.BytesIO(data), label)
     array: Array = next(iter(content.values()), np.zeros(0)) if isinstance(content, dict) else content
     return array
 
 
-def scripted_inputs(script: str) -> Iterator[tuple[str, Any]]:
-    """From FILE.py or FILE.py:FUNCTION. The function, `load_data` unless it is named, yields dicts of arrays."""
+def save_npz(arrays: Mapping[str, Array], path: PathLike) -> None:
+    """NumPy's own function takes the names as keywords, so it cannot save one called "file"."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array, allow_pickle=False)
+
+
+def scripted(script: str, default: str) -> Any:
+    """The function that FILE.py:FUNCTION names, or that of FILE.py with the default name."""
     named = re.fullmatch(r"(.+):(\w+)", script)
-    path, function = named.groups() if named else (script, "load_data")
+    path, function = named.groups() if named else (script, default)
     try:
         defined = runpy.run_path(path)
-        if function not in defined:
-            raise Error(f"{path} has no function '{function}'\nName another as {path}:FUNCTION.")
-        for number, feeds in enumerate(defined[function]()):
-            yield f"sample {number} of {path}", feeds
-    except Error:
-        raise
     except Exception as error:  # It is the user's code.
-        raise Error(f"cannot load data from {path}: {type(error).__name__}: {error}") from error
+        raise Error(f"cannot load {path}: {type(error).__name__}: {error}") from error
+    if function not in defined:
+        raise Error(f"{path} has no function '{function}'\nName another as {path}:FUNCTION.")
+    return defined[function]
+
+
+def scripted_inputs(script: str) -> Iterator[tuple[str, Any]]:
+    """The function yields dicts of arrays."""
+    function = scripted(script, "load_data")
+    try:
+        for number, feeds in enumerate(function()):
+            yield f"sample {number} of {script}", feeds
+    except Exception as error:  # It is the user's code.
+        raise Error(f"cannot load data from {script}: {type(error).__name__}: {error}") from error

@@ -56,12 +56,13 @@ def may_be_negative(size: Dim) -> bool:
 
 
 class Context(Builder):
-    """`steps` and `checks` are those of the branch or body being built; `visible` holds its symbols."""
+    """`steps`, `checks` and `tensors` are those of the branch or body being built; `visible` holds its symbols."""
 
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[flow.Step[Value]] = []
         self.checks: dict[IndexCheck, Value] = {}
+        self.tensors: dict[str, Value] = {}
         self.visible: set[Symbol] = set()
         self.input_symbols: set[Symbol] = set()
         self.on_inputs: list[Requirement] = []

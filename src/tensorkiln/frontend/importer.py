@@ -1,7 +1,5 @@
 """From an ONNX model to a graph of primitives: its inputs, its profiles, and what it may not contain."""
 
-import hashlib
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +11,7 @@ from tensorkiln.config import Profile
 from tensorkiln.errors import Error
 from tensorkiln.frontend import functions, registry, scopes
 from tensorkiln.frontend.context import Context, Unsupported, element_type
+from tensorkiln.frontend.outline import outline
 from tensorkiln.frontend.profiles import Declared, covering, input_shapes
 from tensorkiln.frontend.scopes import Form, Held, Operand
 from tensorkiln.frontend.source import Model, true_inputs
@@ -20,10 +19,9 @@ from tensorkiln.frontend.walker import Walker
 from tensorkiln.ir import dims, flow, host
 from tensorkiln.ir.builder import collector_paused
 from tensorkiln.ir.dims import Shape
-from tensorkiln.ir.graph import Graph, Origin, Source, Value
+from tensorkiln.ir.graph import Graph, Origin, Value
 from tensorkiln.ir.primitives import Input
 from tensorkiln.ir.signature import TensorSpec
-from tensorkiln.ir.types import Array
 
 OLDEST_OPSET = 7
 
@@ -74,19 +72,7 @@ def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
     graph = Graph(
         inputs, outputs, g.checks, tuple(g.on_inputs), g.rankings, tuple(g.steps), specs if shapes[1:] else ()
     )
-    return replace(graph, source=_source(origins, g.weights))
-
-
-def _source(origins: Mapping[onnx_ir.Node, Origin], weights: Mapping[str, Array]) -> Source:
-    firsts = ((origin.name, node.inputs[0]) for node, origin in origins.items() if node.inputs)
-    # Any training changes nearly every element, so a few from each weight tell two models apart.
-    samples = {x.flat[:: x.size // 64 + 1].tobytes() for x in weights.values()}
-    return Source(
-        dict.fromkeys(origin.name for origin in origins.values()),
-        {node: tensor.name for node, tensor in firsts if tensor and tensor.name},
-        hashlib.blake2b(b"".join(sorted(samples)), digest_size=8).hexdigest(),
-        any(re.search("uantizeLinear|QLinear|Integer", node.op_type) for node in origins),
-    )
+    return replace(graph, tensors=inputs | g.tensors, outline=outline(source, origins, g.weights))
 
 
 def _origins(model: onnx_ir.Model) -> dict[onnx_ir.Node, Origin]:

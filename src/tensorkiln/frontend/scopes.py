@@ -157,7 +157,7 @@ def call_for_tensors(
 def _nested(g: Context) -> Iterator[None]:
     """Nothing that is made inside is shared with what is made later outside."""
     saved = dict(vars(g))
-    g.steps, g.checks, g.visible, g.depth = [], {}, set(g.visible), g.depth + 1
+    g.steps, g.checks, g.tensors, g.visible, g.depth = [], {}, {}, set(g.visible), g.depth + 1
     g.requirements, g._made, g._read = (
         ChainMap({}, g.requirements),
         ChainMap({}, g._made),
@@ -176,7 +176,7 @@ def _body(g: Context, build: Branch) -> tuple[Scope, list[Options]]:
         results = list(build())
         g.origins = origins
         outputs = [held(g, result) for result in results]
-        scope = Scope(tuple(g.steps), tuple(x.handle for x in outputs), g.checks, first)
+        scope = Scope(tuple(g.steps), tuple(x.handle for x in outputs), g.checks, first, g.tensors)
 
     def from_outside(form: Form) -> Form:
         sizes = (

@@ -91,8 +91,11 @@ class Walker:
                 raise Located(f"{origin} does not follow its operator's schema: {error}") from error
             for tensor, result in zip(node.outputs, results):
                 frame.values[tensor] = result
+                if isinstance(result, Held) and min(result.options) >= 0:
+                    result = result.handle  # A tensor whose rank depends on a branch.
                 if isinstance(result, Value) and tensor.name and not frame.caller:
                     result.names.add(tensor.name)
+                    g.tensors[tensor.name] = result
         return [self._operand(tensor, frame) for tensor in outputs]
 
     def _continue(
@@ -114,6 +117,8 @@ class Walker:
             raise Unsupported(f"nothing in the model produces the tensor '{tensor.name}'")
         value = self.g.stored(tensor.name, self._array(tensor.const_value))
         value.names.add(tensor.name)
+        if not frame.caller:
+            self.g.tensors[tensor.name] = value
         return value
 
     def _array(self, tensor: onnx_ir.TensorProtocol) -> Array:

@@ -109,7 +109,16 @@ class Loop(Generic[T]):
     where: str
 
 
-Step = Run[T] | Read[T] | Measure[T] | Host[T] | If[T] | Loop[T] | Let | Requirement
+@dataclass(frozen=True)
+class Tap(Generic[T]):
+    """Hands tensors to the caller under these names. It is `repeated` inside a loop."""
+
+    names: tuple[str, ...]
+    sources: tuple[T, ...]
+    repeated: bool
+
+
+Step = Tap[T] | Run[T] | Read[T] | Measure[T] | Host[T] | If[T] | Loop[T] | Let | Requirement
 
 
 def bodies(step: Step[T]) -> tuple[Body[T], ...]:
@@ -147,9 +156,22 @@ class Interpreter:
     """One inference. `taken` collects the branches that ran, as (the node, whether it was `then`)."""
 
     def __init__(self, run_segment: SegmentRunner, inputs: Sequence[Array], sizes: Sizes) -> None:
-        self.run_segment, self.sizes = run_segment, dict(sizes)
+        self.run_segment, self.inputs, self.sizes = run_segment, inputs, dict(sizes)
         self.slots: dict[int, Any] = dict(enumerate(inputs))
         self.taken: set[tuple[str, bool]] = set()
+        self.tapped: dict[str, Array] = {}
+        self.trips: dict[str, list[Array]] = {}
+
+    def every_tap(self) -> dict[str, list[Array]]:
+        """With an array for each time that the tensor was made."""
+        return {name: [x] for name, x in self.tapped.items()} | self.trips
+
+    def taps(self) -> dict[str, Array]:
+        """A tensor in a loop has a first axis for the trips. If its shape changes, it is that of the last."""
+        stacked = {
+            n: np.stack(xs) if len({x.shape for x in xs}) == 1 else xs[-1] for n, xs in self.trips.items()
+        }
+        return self.tapped | stacked
 
     def run(self, body: Body[int]) -> list[Any]:
         slots = self.slots
@@ -164,6 +186,12 @@ class Interpreter:
                     self._bind(symbol, int(number))
             elif isinstance(step, Let):
                 self._bind(step.symbol, dims.resolve(step.size, self.sizes))
+            elif isinstance(step, Tap):
+                for name, source in zip(step.names, step.sources):
+                    if step.repeated:
+                        self.trips.setdefault(name, []).append(slots[source])
+                    else:
+                        self.tapped[name] = slots[source]
             elif isinstance(step, Measure):
                 self._measure(step)
             elif isinstance(step, If):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tensorkiln.ir import dims, flow
 from tensorkiln.ir.dims import Dim, Shape
+from tensorkiln.ir.outline import Outline
 from tensorkiln.ir.primitives import (
     Broadcast,
     Conv,
@@ -146,6 +147,7 @@ class Scope(flow.Body[Value]):
 
     checks: dict[IndexCheck, Value]
     first_serial: int
+    tensors: dict[str, Value] = field(default_factory=dict)
 
     def roots(self) -> list[Value]:
         """Every value that it, or a body inside it, needs."""
@@ -156,22 +158,12 @@ class Scope(flow.Body[Value]):
 
 
 @dataclass(frozen=True)
-class Source:
-    """Of the ONNX model: its nodes' names, the tensor that each takes first, a digest of its weights, and
-    whether it has quantising operators."""
-
-    nodes: Collection[str] = ()
-    reads: Mapping[str, str] = field(default_factory=dict)
-    fingerprint: str = ""
-    is_quantised: bool = False
-
-
-@dataclass(frozen=True)
 class Graph:
     """`steps` are its branches, loops and the like, in order. The passes see only graphs that have none.
 
     `rankings` says of indices, such as an arg max, which scores they rank and along which axis. `taps` are
     further results that no pass may take into account, so that they change nothing about the others.
+    `tensors` holds what each ONNX tensor outside the bodies stands for, whether or not an output needs it.
     """
 
     inputs: dict[str, Value]
@@ -182,7 +174,23 @@ class Graph:
     steps: tuple[flow.Step[Value], ...] = ()
     profiles: tuple[tuple[TensorSpec, ...], ...] = ()
     taps: dict[str, Value] = field(default_factory=dict)
-    source: Source = field(default_factory=Source)
+    tensors: dict[str, Value] = field(default_factory=dict)
+    outline: Outline = field(default_factory=Outline)
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.steps, tuple(self.outputs.values()), self.checks, 0, self.tensors)
+
+    @cached_property
+    def named(self) -> list[tuple[str, Value]]:
+        """The ONNX tensors, in the bodies too. One name may stand in several."""
+        bodies = (body for step in flow.every_step(self.steps) for body in flow.bodies(step))
+        return [
+            pair
+            for scope in (self.scope, *bodies)
+            if isinstance(scope, Scope)
+            for pair in scope.tensors.items()
+        ]
 
     @property
     def draws_random_numbers(self) -> bool:
@@ -196,8 +204,7 @@ class Graph:
 
     @cached_property
     def values(self) -> list[Value]:
-        everything = Scope(self.steps, tuple(self.outputs.values()), self.checks, 0).roots()
-        return ancestry([*self.inputs.values(), *everything])
+        return ancestry([*self.inputs.values(), *self.scope.roots()])
 
     @cached_property
     def asides(self) -> list[Value]:

@@ -46,39 +46,45 @@ class Piece:
     checks: dict[IndexCheck, Value]
     inputs: dict[Value, None] = field(default_factory=dict)
     outputs: dict[Value, None] = field(default_factory=dict)
+    taps: dict[Value, None] = field(default_factory=dict)
 
     @property
     def roots(self) -> list[Value]:
         return [*self.checks.values(), *self.outputs]
 
-    @property
-    def values(self) -> list[Value]:
-        """What it computes."""
-        return ancestry(self.roots, known=self.inputs)
-
-    def as_graph(self, taps: Mapping[str, Value] | None = None) -> Graph:
-        """A graph of its own, whose inputs and outputs are named by their positions."""
-        inputs, new = _copied(self.inputs, [*self.roots, *(taps or {}).values()])
-        outputs = {str(n): new[value] for n, value in enumerate(self.outputs)}
+    def as_graph(self) -> Graph:
+        """A graph of its own, whose inputs, outputs and taps are named by their positions."""
+        inputs, new = _copied(self.inputs, [*self.roots, *self.taps])
+        outputs, taps = (
+            {str(n): new[value] for n, value in enumerate(each)} for each in (self.outputs, self.taps)
+        )
         checks = {check: new[value] for check, value in self.checks.items()}
-        tapped = {name: new[value] for name, value in (taps or {}).items()}
-        return Graph(inputs, outputs, checks, self.requirements, taps=tapped)
+        return Graph(inputs, outputs, checks, self.requirements, taps=taps)
 
 
 class Partition:
-    """`body` names tensors by slots, of which the graph's inputs are the first. Its runs number `pieces`."""
+    """`body` names tensors by slots, of which the graph's inputs are the first. Its runs number `pieces`.
 
-    def __init__(self, graph: Graph) -> None:
+    The `taps` leave the runs as they are, but for more results. What no run computes is made at the end of its
+    body, by a piece of its own. Those come last among the pieces, from `first_aside` on.
+    """
+
+    def __init__(self, graph: Graph, taps: Container[str] = ()) -> None:
         self.pieces: list[Piece] = []
+        self.tapped: dict[str, Value] = {}
+        self._wanted, self._asides, self._loops = taps, list[Piece](), 0
         self._slots = {value: number for number, value in enumerate(graph.inputs.values())}
         self._home: dict[Value, Piece] = {}
         self._varying: set[Value] = set()
         for value in graph.values:
             if isinstance(value.op, p.Input | p.Received) or not self._varying.isdisjoint(value.inputs):
                 self._varying.add(value)
-        top = Scope(graph.steps, tuple(graph.outputs.values()), graph.checks, 0)
+        top = self._cut(graph.scope, graph.requirements)
         # What a run must hand on is known only when every later one has been seen.
-        self.body = self._numbered(self._cut(top, graph.requirements))
+        self.first_aside, self.pieces = len(self.pieces), self.pieces + self._asides
+        for piece in self.pieces:
+            piece.taps = {value: None for value in piece.taps if value not in piece.outputs}
+        self.body = self._numbered(top)
 
     def _is_handed_on(self, value: Value) -> bool:
         return value in self._varying and not isinstance(value.op, p.View)
@@ -96,9 +102,31 @@ class Partition:
                     step, then=self._cut(step.then, known), otherwise=self._cut(step.otherwise, known)
                 )
             elif isinstance(step, flow.Loop):
+                self._loops += 1
                 step = replace(step, body=self._cut(step.body, known))
+                self._loops -= 1
             steps.append(step)
-        return flow.Body((*steps, *self._compute(scope.outputs, (), scope.checks, known)), scope.outputs)
+        steps += self._compute(scope.outputs, (), scope.checks, known)
+        return flow.Body((*steps, *self._tap(scope, known)), scope.outputs)
+
+    def _is_at_hand(self, value: Value) -> bool:
+        return value in self._home or isinstance(value.op, p.Input | p.Received)
+
+    def _tap(self, scope: Scope, known: tuple[Requirement, ...]) -> list[flow.Step[Value]]:
+        if not (wanted := {name: value for name, value in scope.tensors.items() if name in self._wanted}):
+            return []
+        self.tapped |= wanted
+        aside = Piece(known, {}, outputs=dict.fromkeys(v for v in wanted.values() if not self._is_at_hand(v)))
+        read = (x for value in ancestry(aside.outputs, _Matching(self._is_at_hand)) for x in value.inputs)
+        aside.inputs = dict.fromkeys(filter(self._is_at_hand, read))
+        for value in (*aside.inputs, *wanted.values()):
+            if value in self._home:
+                self._home[value].taps[value] = None
+        handing = flow.Tap(tuple(wanted), tuple(wanted.values()), self._loops > 0)
+        if not aside.outputs:
+            return [handing]
+        self._asides.append(aside)
+        return [flow.Run(-len(self._asides), (), ()), handing]
 
     def _captured(self, scope: flow.Body[Value]) -> Iterator[Value]:
         """The values from outside that a body reads, which are computed before it starts."""
@@ -117,7 +145,7 @@ class Partition:
     ) -> list[flow.Step[Value]]:
         """A run that leaves the `wanted` values in their slots and computes the others, if one is needed."""
         piece = Piece(known, checks)
-        earlier = _Matching(lambda value: value in self._home or isinstance(value.op, p.Input | p.Received))
+        earlier = _Matching(self._is_at_hand)
         order = ancestry([*checks.values(), *wanted, *also], known=earlier)
         read = [*checks.values(), *(x for value in order for x in value.inputs)]
         piece.inputs = dict.fromkeys(x for x in read if x in earlier)
@@ -143,9 +171,11 @@ class Partition:
     def _numbered_step(self, step: flow.Step[Value]) -> flow.Step[int]:
         match step:
             case flow.Run(number):
-                return flow.Run(
-                    number, self._all(self.pieces[number].inputs), self._all(self.pieces[number].outputs)
-                )
+                number = number if number >= 0 else self.first_aside - number - 1
+                piece = self.pieces[number]
+                return flow.Run(number, self._all(piece.inputs), self._all([*piece.outputs, *piece.taps]))
+            case flow.Tap(names, sources, repeated):
+                return flow.Tap(names, self._all(sources), repeated)
             case flow.Read(source, symbols):
                 return flow.Read(self._slot(source), symbols)
             case flow.Measure(source, shape, fresh, where):

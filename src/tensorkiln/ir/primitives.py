@@ -11,6 +11,9 @@ from tensorkiln.ir.dims import Dim, Poly
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.types import Array, Number
 
+#: Begins the name of a weight that calibration made.
+CALIBRATED = "calibration#"
+
 
 class Op:
     """A primitive. Subclasses are frozen dataclasses, and their `repr` identifies them."""

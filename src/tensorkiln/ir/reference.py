@@ -1,6 +1,6 @@
 """A whole graph through the evaluator, in its own types or as the float64 oracle."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Sizes
@@ -32,23 +32,28 @@ class Evaluation:
     """`sizes` holds every symbol that was bound on the way, and `taken` the branches that ran."""
 
     def __init__(
-        self, graph: Graph, feeds: Mapping[str, object], *, oracle: bool = False, adjust: Adjust | None = None
+        self,
+        graph: Graph,
+        feeds: Mapping[str, object],
+        *,
+        oracle: bool = False,
+        adjust: Adjust | None = None,
+        taps: Container[str] = (),
     ) -> None:
-        self._partition, self._adjust = Partition(graph), adjust
-        self._dtype_of = oracle_types(graph) if oracle else lambda value: value.dtype
+        self._partition, self._adjust = Partition(graph, taps), adjust
+        self.dtype_of = oracle_types(graph) if oracle else lambda value: value.dtype
         arrays = graph.signature.arrays(feeds)
         interpreter = Interpreter(self._run, arrays, graph.signature.bind([array.shape for array in arrays]))
         results = zip(graph.outputs.items(), interpreter.run(self._partition.body))
         self.outputs = {
-            name: array.astype(self._dtype_of(value), copy=False) for (name, value), array in results
+            name: array.astype(self.dtype_of(value), copy=False) for (name, value), array in results
         }
-        self.sizes, self.taken = interpreter.sizes, interpreter.taken
+        self.taps, self.sizes, self.taken = interpreter.taps(), interpreter.sizes, interpreter.taken
 
     def _run(self, number: int, inputs: list[Array], sizes: Sizes) -> Sequence[Array]:
         piece = self._partition.pieces[number]
-        results = evaluate_values(
-            piece.roots, dict(zip(piece.inputs, inputs)), sizes, self._dtype_of, self._adjust
-        )
+        given = dict(zip(piece.inputs, inputs))
+        results = evaluate_values([*piece.roots, *piece.taps], given, sizes, self.dtype_of, self._adjust)
         for check in piece.checks:
             check.verify(results.pop(0).item(), sizes)
         return results

@@ -28,7 +28,9 @@ _TINY = 1e-30
 def table(g: Builder, numbers: Array | Sequence[float] | float, dtype: DType = F32) -> Value:
     """Numbers that kernels load, so that layers which differ only in them share their code."""
     array = np.array(numbers, dtype, ndmin=1)
-    name = f"calibration#{hashlib.blake2b(array.tobytes() + dtype.str.encode(), digest_size=12).hexdigest()}"
+    name = (
+        f"{p.CALIBRATED}{hashlib.blake2b(array.tobytes() + dtype.str.encode(), digest_size=12).hexdigest()}"
+    )
     return g.add(p.Weight(name, array), [], dtype, array.shape)
 
 

@@ -127,6 +127,8 @@ class _Narrower(Rewriter):
                     self._want(x, choice.shared, product, True)
             if choice.spilled and (result := _between_kernels(graph, product, latest)):
                 self._want(result, choice.spilled, product, True)
+        for output in (y for y in graph.roots if y.dtype == F32):
+            self._want(output, Rounded("fp32"), output, True)
         self._passed_on: dict[tuple[Value, Form], Sequence[Form]] = {}
         for value in reversed(graph.values):
             for form, (product, whole) in self._wanted.get(value, {}).items():
@@ -136,7 +138,6 @@ class _Narrower(Rewriter):
                     # The copy serves every user only if all of the tensor is narrowed, not just a part.
                     for x, its_form in zip(value.inputs, earlier):
                         self._want(x, its_form, product, whole and not isinstance(value.op, p.Slice | p.Pool))
-        self._roots = set(graph.roots)
         self._narrow: dict[tuple[Value, Form], Value] = {}
         self._wide: dict[Value, Value] = {}
 
@@ -156,9 +157,9 @@ class _Narrower(Rewriter):
         return max(-low, high) > LARGEST_FP16 and not is_split
 
     def _watched(self, old: Value, x: Value, form: Form, product: Value) -> Value:
-        node, limit = nodes_of(product)[0], self._choices[product].limit
-        if old.static:
+        if old.static or form.precision == "fp32":
             return x
+        node, limit = nodes_of(product)[0], self._choices[product].limit
         if isinstance(form, Scaled) and limit < math.inf:
             problem = f"is NaN or beyond {limit:.3g}, far outside what it was calibrated on"
             advice = "Check how the inputs are prepared, or calibrate on inputs like these."
@@ -186,7 +187,7 @@ class _Narrower(Rewriter):
             else:
                 self._narrow[old, form] = form.encode(self, self._watched(old, value, form, product))
         shared = [form for form, (_, whole) in wanted.items() if whole]
-        if not shared or not old.inputs or old.static or old in self._roots:
+        if not shared or not old.inputs or old.static:
             return value
         best = max(shared, key=lambda form: PRECISIONS.index(form.precision))
         return best.decode(self, self._narrow[old, best])
@@ -233,7 +234,7 @@ def switchable(graph: Graph, options: Mapping[Value, tuple[int, Sequence[Choice]
     return replace(result, inputs=result.inputs | {"switches": switcher.switches})
 
 
-def is_switched_on(why: str, switches: Sequence[int]) -> bool:
-    """Whether a kernel of a switchable graph, with this reason, has to run."""
+def switch_of(why: str) -> tuple[int, int] | None:
+    """The switch, and its setting, that a kernel of a switchable graph with this reason is for."""
     number, _, option = why.removesuffix(OUTLIERS).partition(":")
-    return not number.isdecimal() or switches[int(number)] == int(option)
+    return (int(number), int(option)) if number.isdecimal() else None

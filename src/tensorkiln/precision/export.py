@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir
+from google.protobuf.message import EncodeError
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from tensorkiln.errors import Error
+from tensorkiln.files import PathLike, replacing
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import Builder
@@ -25,10 +27,8 @@ from tensorkiln.passes.precision import Choice
 _OLDEST_OPSET = 13
 
 
-def quantised_model(
-    source: Model, graph: Graph, choices: Mapping[str, Choice]
-) -> tuple[onnx.ModelProto, int]:
-    """The model, and how many of its nodes were quantised. `choices` are by node name."""
+def write_quantised(source: Model, graph: Graph, choices: Mapping[str, Choice], path: PathLike) -> int:
+    """Says how many nodes were quantised. `choices` are by node name."""
     model = source.parsed()
     onnx_ir.external_data.load_to_model(model)
     if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
@@ -62,7 +62,17 @@ def quantised_model(
     model.graph.inputs.extend(kept)
     for clean in (RemoveUnusedNodesPass(), NameFixPass()):
         clean(model)
-    return onnx_ir.to_proto(model), count
+    if not count:
+        raise Error(
+            "no Conv, MatMul or Gemm is in INT8, so there is nothing to write\nPermit int8, or raise the budget."
+        )
+    try:
+        content = onnx_ir.to_proto(model).SerializeToString()
+    except (ValueError, EncodeError) as error:
+        raise Error("the quantised model is larger than 2 GB, which one ONNX file cannot hold") from error
+    with replacing(path) as file:
+        file.write(content)
+    return count
 
 
 class _Editor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tensorkiln.errors import Error, RangeError
@@ -55,6 +55,11 @@ class Engine:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._signature.outputs
 
+    @property
+    def taps(self) -> dict[str, bool]:
+        """For each tapped tensor: whether the kernels form it. If not, it is computed on the side."""
+        return {name: bool(held) for name, held in self._plan.taps}
+
     @cached_property
     def executor(self) -> Executor:
         """Made on first use, so that an engine for other hardware can still be saved and inspected."""
@@ -72,11 +77,16 @@ class Engine:
         return context
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
-        """New arrays by output name, in the model's order."""
+        """New arrays by output name, in the model's order; then the taps."""
         return self.run_through(inputs, self.run_segment)
 
-    def run_through(self, inputs: Mapping[str, object], run_segment: flow.SegmentRunner) -> dict[str, Array]:
-        """As `run`, with a function in the place of `run_segment`."""
+    def run_unwatched(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        """For timing: a tensor that leaves its range is no error."""
+        return self.run_through(inputs, partial(self.run_segment, watchful=False))
+
+    def interpret(
+        self, inputs: Mapping[str, object], run_segment: flow.SegmentRunner
+    ) -> tuple[list[Array], flow.Interpreter]:
         arrays = self._signature.arrays(inputs)
         shapes = tuple([array.shape for array in arrays])
         if (sizes := self._sizes.get(shapes)) is None:
@@ -84,27 +94,38 @@ class Engine:
                 sizes = remember(self._sizes, shapes, self._signature.bind(shapes))
         context = self.context
         try:
-            results = flow.Interpreter(run_segment, arrays, sizes).run(self._plan.body)
+            interpreter = flow.Interpreter(run_segment, arrays, sizes)
+            return interpreter.run(self._plan.body), interpreter
         except MemoryError as error:
             raise Error(f"out of memory: {error}\nUse smaller inputs.") from error
         finally:
             context.finish()
+
+    def run_through(self, inputs: Mapping[str, object], run_segment: flow.SegmentRunner) -> dict[str, Array]:
+        """As `run`, with a function in the place of `run_segment`."""
+        results, interpreter = self.interpret(inputs, run_segment)
+        named = dict(zip(self._output_names, results))
+        if self._plan.taps:
+            taps = interpreter.taps()
+            named |= {name: taps[name] for name, _ in self._plan.taps if name in taps and name not in named}
         # An output may be an input, a piece of one, or another output.
-        outputs, seen = {}, set(map(id, arrays))
-        for name, result in zip(self._output_names, results):
+        outputs, seen = {}, set(map(id, interpreter.inputs))
+        for name, result in named.items():
             outputs[name] = result.copy() if id(result) in seen or result.base is not None else result
             seen.add(id(result))
         return outputs
 
-    def run_segment(self, number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
-        """Its outputs, then its taps."""
+    def run_segment(
+        self, number: int, inputs: list[Array], sizes: Sizes, watchful: bool = True
+    ) -> list[Array]:
+        """Its outputs, then its taps. Unless it is `watchful`, a tensor may leave its range."""
         segment, context = self._plan.segments[number], self.context
         if segment.alarms:
             context.flags.fill(0)  # A run that was interrupted or timed may have left one.
         results = context.run(number, inputs, sizes)
         for check in segment.checks:
             check.verify(results.pop(0).item(), sizes)
-        if segment.alarms and (flag := context.raised_flag()) is not None:
+        if watchful and segment.alarms and (flag := context.raised_flag()) is not None:
             raise RangeError(segment.alarms[flag])
         return results
 
@@ -114,7 +135,7 @@ class Engine:
 
         def record(number: int, arrays: list[Array], sizes: Sizes) -> list[Array]:
             runs.append((number, arrays, dict(sizes)))
-            return self.run_segment(number, arrays, sizes)
+            return self.run_segment(number, arrays, sizes, watchful=False)
 
         self.run_through(inputs, record)
         return runs

@@ -33,7 +33,7 @@ _RECORDS = {
     kind.__name__: kind
     for kind in (
         *(Program, Plan, Segment, Block, Step, Code, Signature, TensorSpec, Requirement, IndexCheck),
-        *(flow.Body, flow.Run, flow.Read, flow.Let, flow.Measure, flow.Host, flow.If, flow.Loop),
+        *(flow.Body, flow.Tap, flow.Run, flow.Read, flow.Let, flow.Measure, flow.Host, flow.If, flow.Loop),
     )
 }
 

@@ -91,7 +91,9 @@ class Plan:
     """`setup` runs once, when the engine is loaded. `body` is an inference; its runs number `segments`.
 
     `precision` names the types that were permitted, and `precision_plan` is the text of what was chosen.
-    With `invented_ranges`, 8-bit layers were calibrated on generated inputs.
+    With `invented_ranges`, 8-bit layers were calibrated on generated inputs. `taps` has each tapped
+    tensor's name with the type that the kernels hold it in, or nothing if it is computed on the side. `shapes`
+    and `tactics` are what it takes, with the model, to build the same engine again.
     """
 
     target: str
@@ -103,6 +105,9 @@ class Plan:
     precision: str = "fp32"
     precision_plan: str = ""
     invented_ranges: bool = False
+    taps: tuple[tuple[str, str], ...] = ()
+    shapes: str = "[]"
+    tactics: tuple[tuple[str, str], ...] = ()
 
     @property
     def steps(self) -> list[Step]:
@@ -124,12 +129,16 @@ class Plan:
 
 @dataclass(frozen=True)
 class Program:
-    """All that an engine file holds. `driver` is the CPU's thread pool, which is generated code too."""
+    """All that an engine file holds. `driver` is the CPU's thread pool, which is generated code too.
+
+    `model` is the ONNX model, without the data of the `weights`.
+    """
 
     plan: Plan
     code: tuple[Code, ...]
     weights: tuple[tuple[str, Array], ...]
     driver: Code | None
+    model: bytes = b""
 
 
 def aligned(nbytes: int) -> int:

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Axis, Shape
-from tensorkiln.ir.graph import Graph, Value, is_parameter
+from tensorkiln.ir.graph import Graph, Value, is_parameter, unmoved
 from tensorkiln.ir.stage import stride
+from tensorkiln.ir.types import type_name
 
 #: These keep each kernel, and the time to compile it, bounded however long a chain of maps is.
 LARGEST_GROUP = 128
@@ -210,3 +211,22 @@ def _widens(value: Value, steps: int = 4) -> bool:
     varying = [x for x in value.inputs if not is_parameter(x)]
     is_affine = value.fn in ("add", "sub", "mul") and len(varying) == 1
     return is_affine and steps > 0 and _widens(varying[0], steps - 1)
+
+
+def held_as(tap: Value, graph: Graph) -> str:
+    """The type in which the kernels hold what a tap shows; nothing if they never form it."""
+    value, is_formed = tap, False
+    while True:
+        is_formed |= value in graph.users and not isinstance(value.op, p.View)
+        if not isinstance(value.op, p.View) and not (_widens(value) and value.dtype == tap.dtype):
+            break
+        if value.fn not in (None, "cast") and not is_formed and not _is_calibrated(value):
+            return ""
+        value = next((x for x in value.inputs if not is_parameter(x)), value.inputs[0])
+    return type_name(value.dtype) if is_formed or value in graph.users else ""
+
+
+def _is_calibrated(value: Value) -> bool:
+    """Whether its scale or shift is one of ours, and not of the model."""
+    tables = (unmoved(x).op for x in value.inputs)
+    return any(isinstance(op, p.Weight) and op.name.startswith(p.CALIBRATED) for op in tables)

@@ -43,6 +43,9 @@ class Tuner:
         self.driver = self._cached_code("driver") or self._keep_code("driver", target.driver())
         self._entries: dict[Stage, _Entry] = {}
         self._winners: dict[str, int] = {}
+        #: Digests of the tactics by those of their stages: the latest choices, and those that must be made again.
+        self.chosen: dict[str, str] = {}
+        self.preset: dict[str, str] = {}
 
     def enter(self, kernels: Sequence[Kernel], requirements: Sequence[Requirement]) -> None:
         """Kernels are only ever run at sizes that meet their requirements, which keep their reads in bounds."""
@@ -69,7 +72,10 @@ class Tuner:
         fields = {stage: self.target.candidates(stage, entry.sizes) for stage, entry in entries.items()}
         contested = {}
         for stage, entry in entries.items():
-            if (winner := self._winner(entry)) is not None:
+            wanted = self.preset.get(digest(stage.untapped)) if self.preset else None
+            if same := [candidate for candidate in fields[stage] if wanted and _named(candidate) == wanted]:
+                fields[stage] = same[:1]
+            elif (winner := self._winner(entry)) is not None:
                 fields[stage] = [fields[stage][winner]]
             elif entry.timed and thorough:
                 contested[stage] = self.target.candidates(stage.untapped, entry.sizes)
@@ -84,7 +90,11 @@ class Tuner:
                 self.cache.put(key, winner)
             fields[stage] = [fields[stage][winner]]
         self._compile(launch for field in fields.values() for launch in field[0])
-        return {stage: self._first_that_fits(field, entries[stage].kernel) for stage, field in fields.items()}
+        chosen = {s: self._first_that_fits(field, entries[s].kernel) for s, field in fields.items()}
+        self.chosen = {
+            digest(s.untapped): _named(c) for s, c in chosen.items() if entries[s].timed or not self.device
+        }
+        return chosen
 
     def _winner(self, entry: _Entry) -> int | None:
         if entry.timed and (key := self._key(entry)) not in self._winners and (kept := self.cache.get(key)):
@@ -139,6 +149,10 @@ class Tuner:
             if trial.is_right(contexts[i].run(0, trial.inputs, entry.sizes)):
                 return field[i]
         raise _failure(entry.kernel, "gave the right answer")
+
+
+def _named(candidate: Candidate) -> str:
+    return digest(*(launch.tactic for launch in candidate))
 
 
 def _failure(kernel: Kernel, what: str) -> Error:

@@ -1,0 +1,1 @@
+"""Where an error is made."""

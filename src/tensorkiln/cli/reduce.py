@@ -1,0 +1,155 @@
+"""tensorkiln debug reduce"""
+
+import fnmatch
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir
+
+from tensorkiln.accuracy.ties import recorder
+from tensorkiln.accuracy.verdict import given_samples, verify
+from tensorkiln.accuracy.witness import Witness
+from tensorkiln.building import Build
+from tensorkiln.cli import building, output
+from tensorkiln.cli.check import Check
+from tensorkiln.cli.subject import Subject
+from tensorkiln.config import EIGHT_BITS
+from tensorkiln.data.stored import save_npz
+from tensorkiln.errors import Error
+from tensorkiln.files import replacing
+from tensorkiln.frontend.importer import import_model
+from tensorkiln.frontend.source import read_model
+from tensorkiln.ir.reference import Evaluation
+from tensorkiln.ir.types import Array
+from tensorkiln.surgeon.reduction import Reduced, Reduction
+
+_INPUTS = "_inputs.npz"
+
+
+def execute(args: Namespace) -> int:
+    if not args.output and not args.min_good:
+        args.parser.error("give -o, --min-good, or both")
+    paths = [Path(path) for path in (args.output, args.min_good) if path]
+    building.check_destinations(args, *map(str, paths), *(str(_inputs_beside(path)) for path in paths))
+    subject = Subject(args)
+    model = subject.model.parsed()
+    onnx_ir.external_data.load_to_model(model)
+    proto, fails = onnx_ir.to_proto(model), _by_check(args) if args.check else _by_verdict(subject)
+    with output.build_progress() as progress:
+
+        def counted(part: Reduced) -> bool:
+            progress("reducing", len(proto.graph.node) - part.size, len(proto.graph.node))
+            return fails(part)
+
+        for feeds in subject.inputs() if _is_readable(subject) else _inputs_without_a_graph(subject):
+            reduction = Reduction(proto, _values(subject, feeds))
+            if smallest := reduction.run(
+                counted, not args.no_reduce_outputs, not args.no_reduce_inputs, args.mode == "linear"
+            ):
+                break
+        else:
+            raise Error(
+                "the model does not fail, so there is nothing to reduce\nCheck the inputs and the flags."
+            )
+    subject.show_data()
+    names = [f"{node.name or node.output[0]} ({node.op_type})" for node in smallest.proto.graph.node]
+    output.field("reduced", f"from {len(reduction.nodes)} nodes to {smallest.size}: {output.some(names)}")
+    for path, part in ((args.output, smallest), (args.min_good, reduction.part(reduction.largest_passing))):
+        if path and part:
+            _write(part, Path(path))
+            output.field("wrote", f"{path}, and its inputs to {_inputs_beside(Path(path))}")
+        elif path:
+            output.field("note", f"no part passed, so {path} was not written")
+    return 0
+
+
+def _inputs_beside(path: Path) -> Path:
+    return path.with_name(path.stem + _INPUTS)
+
+
+def _write(part: Reduced, path: Path) -> None:
+    with replacing(path) as file:
+        file.write(part.proto.SerializeToString())
+    save_npz(part.feeds, _inputs_beside(path))
+
+
+def _is_readable(subject: Subject) -> bool:
+    """A model that fails a user's check may be one that we cannot read."""
+    try:
+        return subject.graph is not None
+    except Error:
+        if not subject.args.check:
+            raise
+        return False
+
+
+def _inputs_without_a_graph(subject: Subject) -> list[Mapping[str, Array]]:
+    shell = onnx.ModelProto(
+        ir_version=subject.model.proto.ir_version, opset_import=[onnx.helper.make_opsetid("", 17)]
+    )
+    shell.graph.input.extend(
+        t for t in subject.model.proto.graph.input if t.name in subject.model.input_names
+    )
+    shell.graph.output.extend(shell.graph.input)
+    subject.graph = import_model(read_model(shell), subject.config.profiles)
+    feeds = list(subject.inputs())
+    del subject.graph
+    return feeds
+
+
+def _values(subject: Subject, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    """What each tensor is on these inputs, by our evaluator or else by ONNX Runtime."""
+    names = [name for node in subject.model.proto.graph.node for name in node.output if name]
+    if _is_readable(subject):
+        found = Evaluation(subject.graph, feeds, taps=set(names))
+        return {name: np.array(x) for name, x in (found.taps | found.outputs).items()} | dict(feeds)
+    return Witness(subject.model, names).run(feeds) | dict(feeds)
+
+
+def _by_check(args: Namespace) -> Callable[[Reduced], bool]:
+    check = Check(args, "polygraphy_debug.onnx", _INPUTS)
+    return lambda part: not check.passes(lambda: _write(part, check.path))
+
+
+def _by_verdict(subject: Subject) -> Callable[[Reduced], bool]:
+    """A part must fail as the whole did: with a wrong answer, one that is not finite, or with the same error."""
+    config, symptoms = subject.config, list[str]()
+    planned = [(key, setting.precision) for key, setting in config.plan.layers.items()] if config.plan else []
+
+    def symptom(part: Reduced) -> str | None:
+        names = [node.name or node.output[0] for node in part.proto.graph.node]
+        pins = tuple(
+            p
+            for p in (*planned, *config.pins)
+            if any(n == p[0] or fnmatch.fnmatchcase(n, p[0]) for n in names)
+        )
+        own = replace(config, profiles=(), pins=pins, plan=None, calibration_cache=None, max_error=1e30)
+        try:
+            graph = import_model(model := read_model(part.proto))
+            # Data would let the build mend what is being looked for, so only 8-bit layers get any.
+            has_bytes = not own.permitted.union(dict(pins).values()).isdisjoint(EIGHT_BITS)
+            build = Build(graph, subject.target, own, [part.feeds] if has_bytes else None)
+            limit = config.budget(own.permitted.union(dict((*planned, *config.pins)).values()))
+            verdict = verify(
+                build.engine.run,
+                model,
+                graph,
+                given_samples(graph, [part.feeds]),
+                limit,
+                recorder(graph, build.tapped),
+            )
+        except Error as error:
+            return str(error)
+        is_finite = all(each.error < np.inf for each in verdict.outputs.values())
+        return None if verdict.passed else "wrong" if is_finite else "not finite"
+
+    def fails(part: Reduced) -> bool:
+        if (found := symptom(part)) and not symptoms:
+            symptoms.append(found)
+        return found in symptoms
+
+    return fails

@@ -1,0 +1,74 @@
+"""--report, as JSON or as a page."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.cli.subject import Subject
+from tensorkiln.files import replacing
+
+if TYPE_CHECKING:
+    from tensorkiln.blaming import Blame
+
+_PROFILE_RUNS = 5
+
+
+def check_name(args: Namespace) -> None:
+    if args.report and not args.report.lower().endswith((".json", ".html")):
+        args.parser.error("--report needs a name that ends in .json or .html")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else sys.float_info.max
+    if isinstance(value, Mapping):
+        return {key: _finite(each) for key, each in value.items()}
+    return [_finite(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _kernels(subject: Subject, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+    engine = subject.engine
+    segments = engine.program.plan.segments
+    spent = [[0.0] * len(segment.steps) for segment in segments]
+    for run in engine.trace(feeds):
+        times = zip(*(engine.context.profile(*run) for _ in range(_PROFILE_RUNS)))
+        spent[run[0]] = [before + statistics.median(each) for before, each in zip(spent[run[0]], times)]
+    return [
+        {
+            "nodes": step.nodes,
+            "precision": step.precision,
+            "why": step.why,
+            "tactic": step.tactic,
+            "ms": 1e3 * time,
+        }
+        for segment, each in zip(segments, spent)
+        for step, time in zip(segment.steps, each)
+    ]
+
+
+def write(
+    report: Mapping[str, Any], subject: Subject | None, args: Namespace, blame: Blame | None = None
+) -> None:
+    """`subject` is None if our engine took no part."""
+    if not args.report:
+        return
+    if args.report.lower().endswith(".json"):
+        text = json.dumps(_finite(report), indent=2) + "\n"
+    else:
+        from tensorkiln.blaming import blame_engine
+        from tensorkiln.report.page import page
+
+        blame = blame or (blame_engine(subject.build, subject.inputs()) if subject else None)
+        content = {"model": args.model, **(blame.report() | blame.depth() if blame else {}), **report}
+        if subject and blame:
+            content["kernels"] = _kernels(subject, blame.feeds)
+        text = page(_finite(content))
+    with replacing(args.report) as file:
+        file.write(text.encode())

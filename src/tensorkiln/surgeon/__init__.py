@@ -1,0 +1,1 @@
+"""Edits from ONNX to ONNX."""
