@@ -68,11 +68,12 @@ class Inquiry:
         self._operands = [x for x in (suspect.given or {}).values() if is_float(x.dtype)]
 
     def finding(self) -> Finding:
-        checks: list[Callable[[], Finding | None]] = [self._edit] if self._other else []
+        checks: list[Callable[[], Finding | None]] = [self._other_settings, self._other_nodes]
         if self._found.shape != self._expected.shape:
             checks.append(self._shape)
         elif is_float(self._expected.dtype):
-            checks = [self._overflow, *checks, self._underflow, self._guess, self._clipping, self._edges]
+            checks.insert(1, self._overflow)
+            checks += [self._underflow, self._clipping, self._guess, self._edges]
         found = next(filter(None, (check() for check in checks)), None)
         return found or Finding(self._likeliest, "", "its result is not what its inputs give")
 
@@ -139,23 +140,19 @@ class Inquiry:
     def _overflow(self) -> Finding | None:
         wrong = ~np.isfinite(self._found) & np.isfinite(self._expected)
         result, operand = _peak(self._expected), max(map(_peak, self._operands), default=0.0)
+        inner = ((n, self._observed.tensors.get(n.outputs[0], ())) for n in self.nodes[:0:-1])
+        spoilt = next((n for n, arrays in inner if any(not (x < np.inf).all() for x in arrays)), None)
         # Some runtimes saturate in place of overflowing.
-        if not wrong.any() and not (result > LARGEST_FP16 >= _peak(self._found) > 0.99 * LARGEST_FP16):
+        if not (wrong.any() or spoilt or result > LARGEST_FP16 >= _peak(self._found) > 0.99 * LARGEST_FP16):
             return None
-        tensors = self._observed.tensors
-        spoilt = (
-            n for n in self.nodes[:0:-1] if any(not (x < np.inf).all() for x in tensors.get(n.outputs[0], ()))
-        )
-        node = next(spoilt, self._likeliest)
+        node = spoilt or self._likeliest
         if (peak := max(result, operand)) > LARGEST_FP16:
             what = "its result reaches" if result > LARGEST_FP16 else "its operands reach"
             detail = f"{what} {peak if result <= LARGEST_FP16 else result:.3g}"
             detail += f", and FP16 ends at {LARGEST_FP16:,.0f}" * (peak < 3e38)
             return Finding(node, "overflow", detail, self._widen(node))
-        cause = "overflow" if np.isinf(self._found[wrong]).any() else "first NaN"
-        return Finding(
-            node, cause, f"{wrong.sum():,} of its results are not finite, and should be", self._widen(node)
-        )
+        cause = "first NaN" if wrong.any() and np.isnan(self._found[wrong]).all() else "overflow"
+        return Finding(node, cause, "it gives numbers that are not finite, and should be", self._widen(node))
 
     def _underflow(self) -> Finding | None:
         if self._observed.unit(self._suspect.row.theirs) != UNITS["fp16"]:
@@ -183,6 +180,9 @@ class Inquiry:
         pulled = is_far & (np.abs(found) < sizes) & (found * expected > 0) & (sizes > sizes.mean())
         if is_far.mean() > 0.3 or squares[pulled].sum() < 0.85 * squares.sum():
             return None
+        losses = np.sqrt(squares) / np.maximum(sizes, 1e-30)
+        if not pulled.any() or np.median(losses) > 0.05 * np.median(losses[pulled]):
+            return None
         node = self._likeliest
         detail = (
             f"its peaks are cut short: they reach {_peak(found):.3g} and should reach {_peak(expected):.3g}"
@@ -202,9 +202,10 @@ class Inquiry:
             return None
         return Finding(self._likeliest, "padding", "its result is wrong only at the edges")
 
-    def _edit(self) -> Finding | None:
-        """What differs between the two models here."""
+    def _other_nodes(self) -> Finding | None:
         ours, true = (Counter(node.op_type for node in nodes) for nodes in (self.nodes, self._true_nodes))
+        if not self._other:
+            return None
         if added := [node for node in self.nodes if (ours - true)[node.op_type]]:
             node, lost = max(added[::-1], key=_likelihood), ", ".join(true - ours)
             if node.op_type == "QuantizeLinear":
@@ -214,6 +215,13 @@ class Inquiry:
             )
         if lost := ", ".join(true - ours):
             return Finding(self.nodes[0], "edit", f"{self._other} also has {lost} before or in it")
+        return None
+
+    def _other_settings(self) -> Finding | None:
+        if not self._other or sorted(n.op_type for n in self.nodes) != sorted(
+            n.op_type for n in self._true_nodes
+        ):
+            return None
         for node, original in zip(
             *(sorted(each, key=lambda n: n.op_type) for each in (self.nodes, self._true_nodes))
         ):

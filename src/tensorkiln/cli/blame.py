@@ -83,7 +83,7 @@ def _show(blame: Blame, subject: Subject) -> None:
         if each.cure:
             output.say(f"   cure: {each.cure}")
     if rest := blame.culprits[_MOST_SHOWN:]:
-        output.say(f"And with less effect: {output.some([each.node for each in rest])}")
+        output.say(f"And then: {output.some([each.node for each in rest])}")
     if subject.args.load_outputs and blaming.inputs_probably_differ(blame.trace):
         output.say(
             "The very first nodes are far off, so the file was probably made from other inputs.", "yellow"

@@ -59,6 +59,14 @@ def write(
     """`subject` is None if our engine took no part."""
     if not args.report:
         return
+    if subject:
+        engine = subject.engine
+        report = {
+            "target": engine.target,
+            "precision": engine.precision,
+            "shares": engine.precision_plan.shares,
+            **report,
+        }
     if args.report.lower().endswith(".json"):
         text = json.dumps(_finite(report), indent=2) + "\n"
     else:

@@ -56,15 +56,8 @@ def execute(args: Namespace) -> int:
     else:
         report = _uncompared(subject, *runners.values()) | report
     _save(subject, runners)
-    if with_engine:
-        engine = subject.engine
-        report |= {
-            "target": engine.target,
-            "precision": engine.precision,
-            "shares": engine.precision_plan.shares,
-        }
-        if args.save_engine and report["passed"]:
-            engine.save(args.save_engine)
+    if with_engine and args.save_engine and report["passed"]:
+        subject.engine.save(args.save_engine)
     reporting.write(report | {"data": subject.source}, subject if with_engine else None, args)
     return 0 if report["passed"] else 1
 

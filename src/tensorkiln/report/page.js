@@ -38,7 +38,7 @@ function drawHistogram(number) {
   const { histogram } = report.tensors[number];
   const bars = (name, color, y) => ({ name, y, x: histogram.centres, type: "bar", opacity: 0.6, marker: { color } });
   const traces = [bars("oracle", GREY, histogram.oracle), bars("found", BLUE, histogram.found)];
-  plot("histogram", traces, { title: { text: "value" } }, { type: "log", title: { text: "sampled elements" } }, { barmode: "overlay" });
+  plot("histogram", traces, { title: { text: "value" } }, { type: "log", dtick: 1, title: { text: "sampled elements" } }, { barmode: "overlay" });
 }
 
 function drawDepth(tensors) {
