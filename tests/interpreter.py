@@ -16,7 +16,8 @@ from support import compiled
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.runtime.plan import Code
+from tensorkiln.runtime.executor import Context
+from tensorkiln.runtime.plan import FLAG_SPACING, Code
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.target import Cuda
 
@@ -45,17 +46,22 @@ class InterpretedCuda(Cuda):
 def interpreted(proto, precision="fp32", pick=0, **options):
     target = InterpretedCuda(pick)
     engine = compiled(proto, target, precision, **options)
-    engine.executor = Interpreted(engine.program, target)
+    return in_the_interpreter(engine, target)
+
+
+def in_the_interpreter(engine, target):
+    engine.version.executor = Interpreted(engine.program, target)
     return engine
 
 
 class Interpreted:
     """Stands in for an executor and its context."""
 
-    flags = np.zeros(0)
+    checked_run, stream = Context.checked_run, None
 
     def __init__(self, program, target):
         self.program, self.sources, plan = program, target.sources, program.plan
+        self.plan, self.executor, self.flags = plan, self, np.zeros(2**12, np.uint8)
         weights = {n: program.weights[plan.blocks[n].number][1] for n in plan.numbers("weight")}
         self.fixed = self._launch(
             plan.setup, weights | self._blocks(plan.numbers("derived", "staging"), {}), {}
@@ -80,22 +86,20 @@ class Interpreted:
         ]
         return _worker().submit(_interpret, launches, memory).result()
 
-    def raised_flag(self):
-        return self._raised
-
     def context(self):
         return self
 
     def finish(self):
         pass
 
-    def run(self, number, inputs, sizes):
+    def run(self, number, inputs, sizes, placement):
         plan, segment = self.program.plan, self.program.plan.segments[number]
         memory = self.fixed | self._blocks(plan.numbers("scratch", "result", within=segment), sizes)
         memory |= {n: inputs[plan.blocks[n].number] for n in plan.numbers("input", within=segment)}
         flags = plan.numbers("flag", within=segment)
         memory = self._launch(segment.steps, memory | {n: np.zeros(1, np.uint8) for n in flags}, sizes)
-        self._raised = next((plan.blocks[n].number for n in flags if memory[n].any()), None)
+        for n in flags:
+            self.flags[FLAG_SPACING * plan.blocks[n].number] = memory[n][0]
         results = (memory[n] for n in plan.numbers("result", within=segment))
         return [
             raw.view(dtype).reshape(shape) for raw, (shape, dtype) in zip(results, segment.results(sizes))

@@ -1,5 +1,9 @@
 """Small models from ONNX's text syntax, and ways to run them."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -80,3 +84,13 @@ def error_of(engine, proto, feeds):
     """The worst relative error of any output, against ONNX Runtime."""
     found = engine.run(feeds)
     return max(relative_error(found[name], expected) for name, expected in witness(proto, feeds).items())
+
+
+def python(code, *args, **environment):
+    """What a new process prints."""
+    command = [sys.executable, "-c", code, *map(str, args)]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | environment, timeout=120
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -3,6 +3,7 @@
 import copy
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,6 @@ from tensorkiln.accuracy.witness import Witness
 from tensorkiln.cli.main import main
 from tensorkiln.data.polygraphy import load_runs, save_runs
 from tensorkiln.frontend.source import read_model
-from tensorkiln.runtime import file
 
 rng = np.random.default_rng(0)
 
@@ -141,9 +141,9 @@ def test_a_fault_inside_a_fused_kernel_is_narrowed_to_its_node(weight, node, bla
     bias.CopyFrom(numpy_helper.from_array(rng.standard_normal(192).astype(np.float32), "bias"))
     from tensorkiln.runtime import engine
 
-    def spoiling(program):
+    def spoiling(program, threads):
         weights = tuple((name, x * np.float32(1.05) if name == weight else x) for name, x in program.weights)
-        return executor_for(file.Program(program.plan, program.code, weights, program.driver))
+        return executor_for(replace(program, weights=weights))
 
     executor_for = engine.executor_for
     monkeypatch.setattr(engine, "executor_for", spoiling)

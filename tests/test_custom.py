@@ -53,9 +53,8 @@ def test_a_lowering_fuses_and_a_numpy_function_runs(target):
 def test_an_engine_names_its_operators_but_never_holds_their_code(files):
     built = command(files, "run", "m.onnx", "--target=cpu", "--custom-ops", "ops.py", "--save-engine", "e")
     assert built.returncode == 0 and "ONNX Runtime cannot run" in built.stdout
-    assert (
-        b"acme.Above" in (files / "e").read_bytes() and b"secret_function" not in (files / "e").read_bytes()
-    )
+    stored = repr(file.read(files / "e"))
+    assert "acme.Above" in stored and "secret_function" not in stored
     assert "acme.Above is not registered" in command(files, "run", "e").stderr
     assert command(files, "run", "e", "--custom-ops", "ops.py").returncode == 0
     assert "cannot load absent.py" in command(files, "run", "e", "--custom-ops", "absent.py").stderr

@@ -1,7 +1,5 @@
 """Running, saving and loading engines."""
 
-import os
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +8,9 @@ import numpy as np
 import onnx
 import pytest
 from cases import CASES
-from support import assert_close, model, random_feeds, witness
+from support import assert_close, model, python, random_feeds, witness
 
 import tensorkiln as tk
-from tensorkiln.runtime import host
 
 TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.device)]
 CASE = CASES["attention_lowest_mask"]
@@ -22,15 +19,6 @@ CASE = CASES["attention_lowest_mask"]
 @pytest.fixture(scope="module", params=TARGETS)
 def engine(request):
     return tk.build(CASE.proto, request.param)
-
-
-def python(code, *args, **environment):
-    command = [sys.executable, "-c", code, *map(str, args)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | environment, timeout=120
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_a_model_may_be_a_path_bytes_or_a_proto(tmp_path):
@@ -75,24 +63,6 @@ def test_loading_imports_no_compiler(engine, tmp_path):
         "ml_dtypes",
         "tensorkiln.compiler",
     }
-
-
-def test_every_damaged_file_is_refused(engine, tmp_path):
-    engine.save(tmp_path / "e")
-    content, rng = (tmp_path / "e").read_bytes(), np.random.default_rng(0)
-    for position in [*range(40), *rng.integers(0, len(content), 60)]:
-        flipped = content[:position] + bytes([content[position] ^ 4]) + content[position + 1 :]
-        for damaged in (flipped, content[:position]):
-            (tmp_path / "damaged").write_bytes(damaged)
-            with pytest.raises(tk.Error):
-                tk.load(tmp_path / "damaged")
-
-
-def test_an_engine_never_runs_on_a_cpu_that_lacks_its_instructions(tmp_path):
-    foreign = "cpu:avx2" if host.missing_features("avx2") else "cpu:neon"
-    tk.build(CASE.proto, foreign).save(tmp_path / "e")
-    with pytest.raises(tk.Error, match="this CPU lacks"):
-        tk.load(tmp_path / "e")
 
 
 def test_awkward_arrays_just_work(engine):
@@ -195,3 +165,29 @@ def test_a_new_process_loads_an_engine_with_narrow_types(tmp_path):
         y = tensorkiln.load(sys.argv[1]).run({"x": numpy.float32([1.001, -3])})["y"]
         print(y.dtype, y.astype(float).tolist())"""
     assert python(code, tmp_path / "e") == "bfloat16 [1.0, -3.0]\n"
+
+
+def test_ctrl_c_and_a_lack_of_memory_leave_the_engine_usable(tmp_path):
+    proto = model("(float[N,256] x) => (y) { m = MatMul(x, w) y = MatMul(m, w) }", w=(256, 256))
+    tk.build(proto, "cpu").save(tmp_path / "e")
+    code = """if True:
+        import resource, signal, sys, numpy, tensorkiln
+        engine, x = tensorkiln.load(sys.argv[1]), numpy.ones((64, 256), "float32")
+        first = engine.run({"x": x})["y"]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for delay in range(1, 200):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay * 7e-6)
+                while True:
+                    engine.run({"x": x})
+            except KeyboardInterrupt:
+                assert (engine.run({"x": x})["y"] == first).all()
+        large = numpy.empty((2**20, 256), "float32")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, resource.RLIM_INFINITY))
+        try:
+            engine.run({"x": large})
+        except tensorkiln.Error as error:
+            print(error)
+        assert (engine.run({"x": x})["y"] == first).all()"""
+    assert "out of memory" in python(code, tmp_path / "e")

@@ -126,3 +126,9 @@ def test_a_long_chain_of_maps_neither_recurses_nor_makes_one_huge_kernel():
     engine = tk.build(proto, "cpu")
     assert 20 < len(engine.program.plan.steps) < 100
     assert_close(engine.run(feeds), witness(proto, feeds), 1e-3)
+
+
+def test_a_rewrite_leaves_the_old_graphs_origins_alone():
+    graph = graph_of(model("(float[4] x) => (y) { y = Tanh(x) }"))
+    rewrite(graph)
+    assert [origin.name for origin in graph.outputs["y"].origins] == ["tanh0"]

@@ -316,7 +316,14 @@ def test_a_plan_can_be_edited_or_written_by_hand(plans):
         ({"layer": {}}, "layer"),
         ({"max_error": "small"}, "not a valid"),
         ({"ranges": [{"layers": ["one"], "clip": float("nan")}]}, "must be finite"),
-        ({"ranges": [{"layers": ["one"], "clip": 1, "low": [0], "high": [1], "mean": [0]}]}, "1 channels"),
+        (
+            {
+                "ranges": [
+                    {"layers": ["one"], "clip": 1, "low": [0], "high": [1], "mean": [0], "weights": [1]}
+                ]
+            },
+            "1 channels",
+        ),
         ({"calibration": None}, "need the ranges"),
     ],
 )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cases import CASES
-from interpreter import Interpreted, InterpretedCuda
+from interpreter import InterpretedCuda, in_the_interpreter
 from support import assert_close, graph_of, model, random_feeds
 from test_precision import CNN, OUTLYING, samples, unseen
 
@@ -12,12 +12,18 @@ from tensorkiln.accuracy.witness import Witness
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
 from tensorkiln.frontend.source import read_model
-from tensorkiln.runtime import file
+from tensorkiln.rebuilding import build_again
 
 
 def assert_same_bits(found, expected):
     for name, array in expected.items():
         assert found[name].tobytes() == array.tobytes(), name
+
+
+def again(engine):
+    return build_again(
+        engine.blueprint, dict(engine.program.weights), engine.target, engine.program.plan.tactics
+    )
 
 
 def main_steps(engine):
@@ -53,7 +59,7 @@ def test_lower_precision_keeps_its_bits_and_its_tactics(proto, target, precision
 def test_taps_in_the_cuda_interpreter(name):
     case, target = CASES[name], InterpretedCuda()
     engine = Build(graph_of(case.proto), target, BuildConfig(taps=("*",))).engine
-    engine.executor = Interpreted(engine.program, target)
+    in_the_interpreter(engine, target)
     feeds = next(iter(case.feeds()))
     found, expected = engine.run(feeds), Witness(read_model(case.proto), list(engine.taps)).run(feeds)
     assert_close({name: found[name] for name in expected}, expected, 1e-4)
@@ -109,7 +115,7 @@ def test_a_saved_engine_is_tapped_from_the_graph_in_its_file(precision, tmp_path
     tk.build(CNN, "cpu", precision, shapes, data=samples(CNN)).save(tmp_path / "e")
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr("tensorkiln.tuning.contest.Tuner._contest", None)
-    source, build = Build.of(file.read(tmp_path / "e"), "e")
+    source, build = again(tk.load(tmp_path / "e"))
     assert_same_bits(build.tapped(["rb", "p"]).run(unseen(CNN)), tk.load(tmp_path / "e").run(unseen(CNN)))
     assert_close(Witness(source).run(unseen(CNN)), Witness(read_model(CNN)).run(unseen(CNN)), 0)
 
@@ -117,7 +123,5 @@ def test_a_saved_engine_is_tapped_from_the_graph_in_its_file(precision, tmp_path
 def test_the_graph_in_the_file_holds_no_second_copy_of_the_weights():
     proto = model("(float[2,256] x) => (y) { y = MatMul(x, w) }", w=(256, 256), unused=(256, 256))
     engine = tk.build(proto, "cpu")
-    assert len(engine.program.model) < 500
-    assert_same_bits(
-        Build.of(engine.program, "e")[1].engine.run(random_feeds(proto)), engine.run(random_feeds(proto))
-    )
+    assert len(engine.blueprint.model) < 500
+    assert_same_bits(again(engine)[1].engine.run(random_feeds(proto)), engine.run(random_feeds(proto)))

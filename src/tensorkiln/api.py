@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,14 +11,39 @@ from typing import TYPE_CHECKING
 from tensorkiln.config import DEFAULT_CALIBRATION, BuildConfig, Precision, Shapes
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike
-from tensorkiln.runtime import file
-from tensorkiln.runtime.engine import Engine
+from tensorkiln.loading import load_program
+from tensorkiln.refitting import refitted
+from tensorkiln.runtime import engine as runtime
+from tensorkiln.runtime.plan import Program
+from tensorkiln.weight_files import read_weights
 
 if TYPE_CHECKING:
     from tensorkiln.accuracy.judges import Metric
     from tensorkiln.data.samples import Data
     from tensorkiln.frontend.source import ModelSource
     from tensorkiln.tuning.contest import Progress
+    from tensorkiln.weight_files import WeightSource
+
+
+class Engine(runtime.Engine):
+    """A compiled model. Threads may share one, also while it is refitted."""
+
+    def __init__(self, program: Program, threads: int | None = None) -> None:
+        super().__init__(program, threads)
+        # By process, since a fork may catch a lock held.
+        self._refit_locks: dict[int, threading.Lock] = {}
+
+    def refit(self, weights: WeightSource, *, data: Data | None = None, keep_ranges: bool = False) -> None:
+        """Replaces any of the weights, by the model's names. If it raises, nothing has changed.
+
+        weights: a dict of arrays; an .onnx, .safetensors or .npz file; or a folder of .npy files.
+        data: sample inputs, on which lower precision is calibrated and checked again.
+        keep_ranges: 8-bit layers keep the ranges that were calibrated for the old weights.
+        """
+        given = read_weights(weights, self.blueprint)
+        with self._refit_locks.setdefault(os.getpid(), threading.Lock()):
+            new = refitted(self.version, given, data, keep_ranges)
+            self._version = self._version and new
 
 
 def build(
@@ -27,7 +54,9 @@ def build(
     *,
     data: Data | None = None,
     max_error: float | None = None,
+    refittable: bool = False,
     taps: Sequence[str] = (),
+    threads: int | None = None,
     metric: Metric | None = None,
     layer_precisions: Mapping[str, str] | None = None,
     calibration_method: str = DEFAULT_CALIBRATION,
@@ -45,6 +74,8 @@ def build(
         A list of such dicts gives several profiles, each with kernels tuned for it.
     data: sample inputs, as dicts of arrays or as paths. They calibrate the engine and check its error.
     max_error: the budget for relative error. By default 0.02, or 0.05 with 8 bits.
+    refittable: whether `Engine.refit` may change its weights.
+    threads: how many CPU threads it uses.
     taps: names or patterns of ONNX tensors that `run` returns as well. The outputs keep the same bits.
     metric: from one sample's outputs, and those in FP32, to an error. Its mean is then what `max_error` limits.
     layer_precisions: a type for each node's name or pattern. A later entry overrides an earlier one.
@@ -62,10 +93,11 @@ def build(
     )
     if isinstance(taps, str) or not isinstance(taps, Collection) or not all(isinstance(x, str) for x in taps):
         raise Error("taps must be a list of tensor names or patterns")
-    config = replace(config, taps=tuple(taps), metric=metric)
+    config = replace(config, taps=tuple(taps), metric=metric, refittable=bool(refittable))
+    threads = _checked_threads(threads)
     chosen = choose_target(config.target)
-    graph = import_model(read_model(model), config.profiles)
-    return Build(graph, chosen, config, data, progress).engine
+    graph = import_model(read_model(model), config.profiles, config.refittable)
+    return Engine(Build(graph, chosen, config, data, progress).engine.program, threads)
 
 
 def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> None:
@@ -81,13 +113,51 @@ def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> Non
     write_quantised(source, build.graph, build.choices(), path)
 
 
-def load(path: PathLike) -> Engine:
-    """Opens an engine file and makes it ready to run. It holds machine code: trust it as you would a program."""
-    engine = Engine(file.read(path))
-    if engine.program.plan.invented_ranges:
+def load(
+    path: PathLike,
+    weights: WeightSource | None = None,
+    *,
+    target: str | None = None,
+    threads: int | None = None,
+    data: Data | None = None,
+    keep_ranges: bool = False,
+) -> Engine:
+    """Opens an engine file and makes it ready to run. It holds machine code: trust it as you would a program.
+
+    An engine for other hardware, or from another release, is rebuilt once from itself.
+
+    weights: those of a stripped engine, usually as the ONNX model. New ones are a refit, for which `data` and
+        `keep_ranges` are as in `Engine.refit`.
+    target: "cpu" or "cuda", to rebuild an engine that is for the other.
+    threads: how many CPU threads it uses.
+    """
+    engine = opened(path, weights, target, _checked_threads(threads), data, keep_ranges)
+    if engine.blueprint.invented_ranges:
         raise Error(
             f"{path} was calibrated on generated inputs, so it is good for timing only\n"
             "Build it again with sample data, or with a calibration cache."
         )
-    engine.executor  # noqa: B018
     return engine
+
+
+def opened(
+    path: PathLike,
+    weights: WeightSource | None,
+    target: str | None,
+    threads: int | None = None,
+    data: Data | None = None,
+    keep_ranges: bool = False,
+) -> Engine:
+    """As `load`, but it takes an engine with invented ranges too."""
+    program, new = load_program(path, weights, target)
+    engine = Engine(program, threads)
+    if new:
+        engine.refit(new, data=data, keep_ranges=keep_ranges)
+    engine.version.executor  # noqa: B018
+    return engine
+
+
+def _checked_threads(threads: int | None) -> int | None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+        raise Error(f"threads must be a number from 1 to 1024, not {threads!r}")
+    return threads

@@ -23,11 +23,9 @@ from tensorkiln.config import EIGHT_BITS, BuildConfig
 from tensorkiln.data.generate import generate, typical_sizes
 from tensorkiln.data.samples import Data, Feeds, batches
 from tensorkiln.errors import Error
-from tensorkiln.frontend.importer import import_model
-from tensorkiln.frontend.outline import restored
-from tensorkiln.frontend.source import Model
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Graph, nodes_of
+from tensorkiln.ir.outline import Constant
 from tensorkiln.ir.types import I32, PRECISIONS, Array
 from tensorkiln.passes.forms import Rounded
 from tensorkiln.passes.precision import Choice
@@ -35,10 +33,9 @@ from tensorkiln.precision import tensorrt_cache
 from tensorkiln.precision.layers import find_layers, multiply_adds
 from tensorkiln.precision.options import Chooser, pinned_nodes
 from tensorkiln.precision_plan import Calibration, PrecisionPlan, Setting
+from tensorkiln.runtime.blueprint import Blueprint, WeightSpec, checksum
 from tensorkiln.runtime.engine import Engine
-from tensorkiln.runtime.plan import Program
 from tensorkiln.targets.base import Target
-from tensorkiln.targets.choice import choose_target
 from tensorkiln.tuning.contest import Progress, Tuner
 from tensorkiln.variants import Variants
 
@@ -50,8 +47,21 @@ def _silently(phase: str, done: int, total: int) -> None:
     pass
 
 
+def _spec(constant: Constant, stored: Collection[str]) -> WeightSpec:
+    name, dtype, shape, array, structural = constant
+    if array is None:
+        return WeightSpec(name, dtype, shape, "unused")
+    # The kernels leave out a zero point that is zero, so those count as compiled.
+    if name in stored and not structural and (len(shape) > 1 or dtype.itemsize > 1):
+        return WeightSpec(name, dtype, shape, "stored")
+    return WeightSpec(name, dtype, shape, "structural" if structural else "compiled", checksum(array))
+
+
 class Build:
-    """With `may_invent`, generated inputs stand in where 8-bit layers, or a `strategy`, need data and have none."""
+    """With `may_invent`, generated inputs stand in where 8-bit layers, or a `strategy`, need data and have none.
+
+    `tactics` are those of an earlier plan, which its kernels get again.
+    """
 
     def __init__(
         self,
@@ -62,13 +72,14 @@ class Build:
         progress: Progress | None = None,
         may_invent: bool = False,
         strategy: Strategy | None = None,
+        tactics: Mapping[str, str] | None = None,
     ) -> None:
         self.graph, self.config, self._progress = graph, config, progress or _silently
         self.taps = graph.outline.select(config.taps, graph.inputs)
         self._strategy = strategy or Strategy(config.metric, measures_time="auto" in config.permitted)
-        self._tuner, self._pins = Tuner(target, self._progress), self._read_pins()
+        self._tuner, self._pins = Tuner(target, self._progress, tactics), self._read_pins()
         self.permitted = config.usable_types(target.name, target.abilities, data is not None or may_invent)
-        self.variants = variants = Variants(graph, self._tuner, self._pins)
+        self.variants = variants = Variants(graph, self._tuner, self._pins, config.refittable)
 
         self.calibration = config.plan.calibration if config.plan else None
         self._samples = Reservoir(_KEPT_FOR_A_METRIC if self._strategy.metric else _KEPT_SAMPLES)
@@ -76,7 +87,13 @@ class Build:
         self._find_ranges(data, may_invent, strategy is not None)
         is_checked = bool(self._samples.samples) and not graph.draws_random_numbers
         chooser = Chooser(
-            target.abilities, self.permitted, self._pins, self.calibration, variants.ranges, is_checked
+            target.abilities,
+            self.permitted,
+            self._pins,
+            self.calibration,
+            variants.ranges,
+            is_checked,
+            config.refittable,
         )
         variants.options = chooser.options(variants.layers)
 
@@ -93,16 +110,6 @@ class Build:
         self.plan = self.plan_for(self.levels, self.outcome)
         if cache and not is_cached and self.calibration and not self.calibration.invented:
             tensorrt_cache.write(cache, self.plan, graph.outline.reads)
-
-    @classmethod
-    def of(cls, program: Program, label: str, progress: Progress | None = None) -> tuple[Model, Build]:
-        """The model inside an engine, and the build that gives that engine again, with the same tactics."""
-        plan, model = program.plan, restored(label, program.model, dict(program.weights))
-        config = BuildConfig.parse(plan.target, json.loads(plan.precision_plan), json.loads(plan.shapes))
-        graph = import_model(model, config.profiles)
-        build = cls(graph, choose_target(plan.target), config, None, progress, plan.invented_ranges)
-        build._tuner.preset = dict(plan.tactics)
-        return model, build
 
     def _read_pins(self) -> dict[str, Setting]:
         planned = self.config.plan.layers if self.config.plan else {}
@@ -141,7 +148,7 @@ class Build:
 
     def _find_ranges(self, data: Data | None, may_invent: bool, is_a_search: bool) -> None:
         graph, signature = self.graph, self.graph.signature
-        if self.calibration and self.calibration.model != graph.outline.fingerprint:
+        if self.calibration and self.calibration.model not in ("", graph.outline.fingerprint):
             raise Error(
                 "the calibration was made for another model: the weights differ\n"
                 "Calibrate this one with sample data, and without the old plan or cache."
@@ -228,14 +235,20 @@ class Build:
 
     def _engine(self, levels: Levels, chosen: PrecisionPlan, taps: Collection[str] = ()) -> Engine:
         program = self.variants.program(levels, taps)
-        plan = replace(
-            program.plan,
+        outline, stored = self.graph.outline, dict(program.weights)
+        blueprint = Blueprint(
+            model=outline.portable(stored),
+            structure=outline.structure,
+            weights=tuple(_spec(constant, stored) for constant in outline.weights),
+            target=program.plan.target,
             precision=self.config.precision,
-            precision_plan=chosen.text(),
-            invented_ranges=bool(chosen.calibration and chosen.calibration.invented),
+            choices=chosen.text().encode(),
             shapes=json.dumps(self.config.profiles),
+            taps=tuple(taps),
+            refittable=self.config.refittable,
+            invented_ranges=bool(chosen.calibration and chosen.calibration.invented),
         )
-        return Engine(replace(program, plan=plan, model=self.graph.outline.portable(dict(program.weights))))
+        return Engine(replace(program, blueprint=blueprint))
 
     def engine_at(self, levels: Levels) -> Engine:
         if not self._tried or self._tried[0] != levels:

@@ -91,6 +91,7 @@ class BuildConfig:
     calibration_method: str = DEFAULT_CALIBRATION
     calibration_cache: PathLike | None = None
     taps: tuple[str, ...] = ()
+    refittable: bool = False
     metric: Callable[..., float] | None = None
 
     @classmethod

@@ -25,7 +25,7 @@ class Seen:
     `peaks` and `rms` have a number for each operand. Of the first: `clip` is the magnitude that the
     calibration method chose to cover, `row_peak` and `sample_peak` are the largest magnitude in a usual row
     and in a usual sample, `rows` counts those that were seen, and `low`, `high` and `mean` have a number for
-    each channel. A TensorRT cache gives only `clip`.
+    each channel. So has `weights`: the largest that multiplies it. A TensorRT cache gives only `clip`.
     """
 
     clip: float
@@ -37,11 +37,15 @@ class Seen:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     mean: tuple[float, ...] = ()
+    weights: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`model` is the fingerprint of the weights that it holds for. It is `invented` if its inputs were generated."""
+    """`model` is the fingerprint of the weights that it holds for, or empty for any.
+
+    It is `invented` if its inputs were generated.
+    """
 
     model: str
     method: str
@@ -171,6 +175,7 @@ def _seen(entry: Mapping[str, Any]) -> Seen:
         *seen.low,
         *seen.high,
         *seen.mean,
+        *seen.weights,
     )
     if (
         not all(map(math.isfinite, numbers))
@@ -178,6 +183,6 @@ def _seen(entry: Mapping[str, Any]) -> Seen:
         or any(a > b for a, b in zip(seen.low, seen.high))
     ):
         raise ValueError(f"the ranges of {entry['layers']} must be finite, and run from low to high")
-    if not len(seen.low) == len(seen.high) == len(seen.mean):
-        raise ValueError(f"low, high and mean differ in length for {entry['layers']}")
+    if not len(seen.low) == len(seen.high) == len(seen.mean) == len(seen.weights):
+        raise ValueError(f"low, high, mean and weights differ in length for {entry['layers']}")
     return seen

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from tensorkiln.precision.layers import Layer, find_layers, multiply_adds
 from tensorkiln.precision.ranges import Ranges
 from tensorkiln.precision_plan import Setting
 from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.executor import Context
 from tensorkiln.runtime.plan import Program, Step
 from tensorkiln.tuning.contest import Tuner
 
@@ -33,7 +35,8 @@ _PROFILE_RUNS = 5
 class Variants:
     """`options` must be filled, with a list for each of `layers`, before an engine is asked for."""
 
-    def __init__(self, graph: Graph, tuner: Tuner, pins: Mapping[str, Setting]) -> None:
+    def __init__(self, graph: Graph, tuner: Tuner, pins: Mapping[str, Setting], refittable: bool) -> None:
+        self._refittable = refittable
         self._graph, self._tuner, self._pins = graph, tuner, dict(pins)
         self.main = self._compiler(graph)
         self.layers = find_layers(self.main.graphs)
@@ -80,7 +83,11 @@ class Variants:
                 by_piece[layer.piece][layer.value] = choice
         wide = {name for name, setting in self._pins.items() if setting.precision == "fp32"}
         wide.difference_update(*(nodes_of(layer.value) for layer in layers))
-        ranges = self.ranges if layers is self.layers else Ranges(layers)
+        ranges = (
+            self.ranges
+            if layers is self.layers and not self._refittable
+            else Ranges(layers, not self._refittable)
+        )
         return [
             narrow(graph, choices, ranges.bounds, wide) for graph, choices in zip(compiler.graphs, by_piece)
         ]
@@ -106,7 +113,8 @@ class Variants:
             lambda step: not (switch := switch_of(step.why)) or levels[switch[0]] == switch[1]
         )
         return lambda feeds: engine.run_through(
-            feeds, lambda number, inputs, sizes: engine.run_segment(number, [*inputs, switches], sizes)
+            feeds,
+            lambda context, number, inputs, sizes: context.checked_run(number, [*inputs, switches], sizes),
         )
 
     def times(self, measured: bool) -> Table:
@@ -129,10 +137,10 @@ class Variants:
         engine, switches, found = self._simulator, np.zeros(len(self.layers), I32), list[tuple[Step, float]]()
         engine.context.restrict(lambda step: True)
 
-        def run_segment(number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
-            runs = [engine.context.profile(number, [*inputs, switches], sizes) for _ in range(_PROFILE_RUNS)]
+        def run_segment(context: Context[Any], number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
+            runs = [context.profile(number, [*inputs, switches], sizes) for _ in range(_PROFILE_RUNS)]
             found.extend(zip(engine.program.plan.segments[number].steps, map(statistics.median, zip(*runs))))
-            return engine.run_segment(number, [*inputs, switches], sizes)
+            return context.checked_run(number, [*inputs, switches], sizes)
 
         engine.run_through(self.timing_feeds, run_segment)
         return found

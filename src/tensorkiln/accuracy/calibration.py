@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tensorkiln.ir.types import Array
 from tensorkiln.precision.layers import Layer
 from tensorkiln.precision_plan import Seen
 from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.executor import Context
 
 #: A tensor is read this many elements at a time, which then stay in cache for all that is asked of them.
 _BLOCK = 2**17
@@ -37,6 +39,7 @@ class _Statistics:
             np.full(channels, -np.inf),
             np.zeros(channels),
         )
+        self.weights = np.zeros(channels)
         self.histogram = np.zeros(BINS * bool(channels), np.int64)
 
     def add(self, x: Array) -> None:
@@ -79,6 +82,8 @@ class Calibrator:
             self._statistics |= dict.fromkeys(layer.keys, ours)
             for each, statistics in zip(tapped, ours):
                 each += [statistics] * (statistics not in each)
+            if layer.has_weights:
+                ours[0].weights = np.maximum(ours[0].weights, np.nan_to_num(layer.weights.by_input))
         graphs = [
             replace(graph, taps={str(n): x for n, x in enumerate(tapped)})
             for graph, tapped in zip(compiler.graphs, self._tapped)
@@ -88,8 +93,10 @@ class Calibrator:
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         return self._engine.run_through(feeds, self._run_segment)
 
-    def _run_segment(self, number: int, inputs: list[Array], sizes: Sizes) -> list[Array]:
-        results = self._engine.run_segment(number, inputs, sizes)
+    def _run_segment(
+        self, context: Context[Any], number: int, inputs: list[Array], sizes: Sizes
+    ) -> list[Array]:
+        results = context.checked_run(number, inputs, sizes)
         with np.errstate(all="ignore"):
             for observers in reversed(self._tapped[number].values()):
                 array = results.pop()
@@ -116,5 +123,5 @@ def _summary(operands: Sequence[_Statistics], method: str) -> Seen:
     clip, row_peak, sample_peak = _short(
         np.array([clip, first.row_peaks / rows, first.sample_peaks / first.samples])
     )
-    by_channel = (_short(x) for x in (first.low, first.high, first.sums / rows))
+    by_channel = (_short(x) for x in (first.low, first.high, first.sums / rows, first.weights))
     return Seen(clip, peaks, rms, row_peak, sample_peak, rows, *by_channel)

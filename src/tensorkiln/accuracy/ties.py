@@ -74,7 +74,7 @@ def recorder(
     engine = tapped([min(value.names) for value in rounded])
 
     def record(feeds: Mapping[str, Array]) -> Ties:
-        _, run = engine.interpret(feeds, engine.run_segment)
+        _, run = engine.interpret(feeds)
         found = run.every_tap()
         return Ties(rounded, {value: found.get(min(value.names), []) for value in rounded})
 

@@ -36,7 +36,7 @@ class Witness:
         self._model, self._extra, self._session = model, [name for name in extra if name in outer], None
 
     def _open(self) -> Any:
-        runtime, model = import_onnxruntime(), self._model
+        runtime, model = import_onnxruntime(), self._model.whole()
         options = runtime.SessionOptions()
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4

@@ -15,7 +15,7 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.evaluate import evaluate_values
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.outline import Node
-from tensorkiln.ir.types import F64, LARGEST_FP16, Array, is_float
+from tensorkiln.ir.types import F64, LARGEST_FP16, SMALLEST_FP16, Array, is_float
 
 #: Among nodes that explain an error equally well, those that do the most work come first.
 _LIKELIEST = (
@@ -33,7 +33,6 @@ _LIKELIEST = (
 #: A guess must have this correlation with the error.
 _CONVINCING = 0.9
 _NUDGE = 0.03
-_SMALLEST_FP16 = 2.0**-14
 
 
 class Finding(NamedTuple):
@@ -158,9 +157,9 @@ class Inquiry:
         if self._observed.unit(self._suspect.row.theirs) != UNITS["fp16"]:
             return None
         sizes = [peak for peak in map(_peak, [self._expected, *self._operands]) if peak]
-        if not sizes or min(sizes) > _SMALLEST_FP16:
+        if not sizes or min(sizes) > SMALLEST_FP16:
             return None
-        detail = f"it works on numbers below {min(sizes):.2g}, and FP16 loses bits below {_SMALLEST_FP16:.2g}"
+        detail = f"it works on numbers below {min(sizes):.2g}, and FP16 loses bits below {SMALLEST_FP16:.2g}"
         return Finding(self._likeliest, "underflow", detail, self._widen(self._likeliest))
 
     def _clipping(self) -> Finding | None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from tensorkiln.ir.outline import Node, Outline
 from tensorkiln.ir.types import Array, type_name
 from tensorkiln.precision_plan import PrecisionPlan
-from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.engine import Engine, unwatched
 
 #: The relative error of one operation in each type, with its operands and its result rounded.
 UNITS = {"fp32": 5e-6, "tf32": 2.5e-4, "fp16": 2.5e-4, "bf16": 2e-3, "int8": 3e-2, "fp8": 4e-2}
@@ -52,7 +51,7 @@ class Observed:
     @classmethod
     def of_engine(cls, engine: Engine, outline: Outline, feeds: Mapping[str, Array], side: bool) -> Observed:
         """A tapped engine goes on past an overflow. With `side`, what it computes on the side counts too."""
-        results, run = engine.interpret(feeds, partial(engine.run_segment, watchful=False))
+        results, run = engine.interpret(feeds, unwatched)
         held = {name: kind for name, kind in engine.program.plan.taps if kind}
         tensors = run.every_tap()
         outputs = {spec.name: y for spec, y in zip(engine.outputs, results)}

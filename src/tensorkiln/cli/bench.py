@@ -26,7 +26,7 @@ def execute(args: Namespace) -> int:
     building.check_destinations(args, args.saveEngine)
     engine = building.load_engine(args.loadEngine, args) if args.loadEngine else _build(args)
     if args.saveEngine:
-        engine.save(args.saveEngine)
+        engine.save(args.saveEngine, strip=args.strip_plan)
 
     signature = engine.program.plan.signature
     feeds = timing_inputs(signature, dict(args.shapes))
@@ -59,7 +59,7 @@ def _build(args: Namespace) -> Engine:
     target = choose_target(config.target, fall_back=False)
     if args.calibration_cache and not os.path.exists(args.calibration_cache):
         raise Error(f"cannot read {args.calibration_cache}: there is no such file")
-    graph = import_model(read_model(args.onnx), config.profiles)
+    graph = import_model(read_model(args.onnx), config.profiles, config.refittable)
     may_invent = not args.saveEngine or bool(config.permitted.intersection(EIGHT_BITS)) or bool(config.pins)
     has_ranges = (
         args.calibration_cache or (config.plan and config.plan.calibration) or graph.outline.is_quantised

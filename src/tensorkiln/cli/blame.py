@@ -70,7 +70,8 @@ def _show(blame: Blame, subject: Subject) -> None:
         )
         if wrong:
             output.say(
-                "The roundings add up. `tensorkiln debug precision` finds the fastest mix within the budget."
+                "The roundings add up, most of all those below. "
+                "`tensorkiln debug precision` finds the fastest mix within budget."
             )
     for number, each in enumerate(blame.culprits[:_MOST_SHOWN], 1):
         output.say(

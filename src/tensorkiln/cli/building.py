@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tensorkiln import api
 from tensorkiln.cli import output
 from tensorkiln.cli.flags import NamedShape
 from tensorkiln.config import DEFAULT_CALIBRATION, BuildConfig, Shapes
 from tensorkiln.errors import Error
-from tensorkiln.runtime import file
 from tensorkiln.runtime.engine import Engine
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def config_from(args: Namespace, shapes: Sequence[Shapes]) -> BuildConfig:
     config = BuildConfig.parse(
         args.target, plan, shapes, args.max_error, pins, method, args.calibration_cache
     )
-    return replace(config, permitted=config.permitted.union(args.types))
+    return replace(config, permitted=config.permitted.union(args.types), refittable=args.refittable)
 
 
 def data_from(args: Namespace) -> "list[str | Script]":
@@ -76,11 +76,11 @@ def load_engine(path: str, args: Namespace) -> Engine:
     """Commands that only time or check an engine take one with invented ranges too."""
     shapes = args.min_shapes or args.opt_shapes or args.max_shapes
     precision = args.types or args.precision_plan or args.layer_precisions or args.calibration_cache
-    if shapes or precision or (args.target and not file.read(path).plan.target.startswith(args.target)):
-        args.parser.error("an engine's target, precision and range of shapes were fixed when it was built")
-    engine = Engine(file.read(path))
+    if shapes or precision:
+        args.parser.error("an engine's precision and range of shapes were fixed when it was built")
+    engine = api.opened(path, args.weights, args.target)
     output.field("target", f"{engine.target}, {engine.precision}")
-    output.precision(engine.program.plan)
+    output.precision(engine.blueprint)
     if args.save_precision_plan:
         engine.precision_plan.save(args.save_precision_plan)
     return engine
@@ -88,18 +88,17 @@ def load_engine(path: str, args: Namespace) -> Engine:
 
 def check_destinations(args: Namespace, *paths: str | None) -> None:
     """Fails before the work is done, and never lets an output replace an input or another output."""
-    named = ("model", "onnx", "loadEngine", "data_loader_script", "against")
+    named = ("model", "onnx", "loadEngine", "data_loader_script", "against", "weights", "calibration_cache")
     sources = [
         *(getattr(args, name, None) for name in named),
         *getattr(args, "load_inputs", ()),
         *getattr(args, "load_outputs", ()),
-        args.calibration_cache,
     ]
     taken = {os.path.realpath(source) for source in sources if source}
     # A plan may be written back over itself, but nothing else may replace it.
     for path, also_read in (
-        (args.save_precision_plan, None),
-        *((path, args.precision_plan) for path in paths),
+        (getattr(args, "save_precision_plan", None), None),
+        *((path, getattr(args, "precision_plan", None)) for path in paths),
     ):
         if path is None:
             continue
@@ -130,7 +129,7 @@ def build(
         build = Build(graph, target, config, data_from(args) or None, progress, may_invent, strategy)
         plan = build.engine.program.plan
     output.field("built", f"{len(plan.steps)} steps in {time.perf_counter() - start:.1f} s")
-    output.precision(plan)
+    output.precision(build.engine.blueprint)
     if args.save_precision_plan:
         build.plan.save(args.save_precision_plan)
     return build

@@ -11,8 +11,11 @@ from tensorkiln.cli.flags import (
     POLYGRAPHY_PRECISION,
     POLYGRAPHY_SHAPES,
     REPORT,
+    SAMPLE_DATA,
+    STRIP,
     TRTEXEC_PRECISION,
     TRTEXEC_SHAPES,
+    WEIGHTS,
     Flag,
     amount,
     percentiles,
@@ -30,7 +33,7 @@ class Command:
 
 
 _MODEL = "an .onnx file, or hf:OWNER/REPO/FILE"
-_BUILT_AND_FED = (*BUILDING, *POLYGRAPHY_PRECISION, *POLYGRAPHY_SHAPES, *GENERATED_INPUTS)
+_BUILT_AND_FED = (*BUILDING, *POLYGRAPHY_PRECISION, *POLYGRAPHY_SHAPES, *GENERATED_INPUTS, WEIGHTS)
 
 GROUPS = {
     "debug": "find where error is made, and what to do about it",
@@ -93,6 +96,28 @@ COMMANDS = (
         module="build",
     ),
     Command(
+        "refit",
+        "give an engine new weights, without building it again",
+        "model.engine tuned.safetensors -o tuned.engine",
+        (
+            Flag("engine", help="one that was built with --refittable"),
+            Flag(
+                "weights",
+                help="an .onnx, .safetensors or .npz file, or a folder of .npy files, with any of them",
+            ),
+            Flag(
+                "-o",
+                "--output",
+                required=True,
+                metavar="F",
+                help="the engine file to write, which may be the same",
+            ),
+            *SAMPLE_DATA,
+            Flag("--keep-ranges", action="store_true", help="8-bit layers keep their calibration"),
+            STRIP,
+        ),
+    ),
+    Command(
         "bench",
         "time and profile an engine, with trtexec's flags",
         "--onnx=model.onnx --shapes=image:1x3x224x224 --dumpProfile",
@@ -101,6 +126,7 @@ COMMANDS = (
             Flag("--loadEngine", metavar="F", help="an engine, in place of --onnx"),
             Flag("--saveEngine", metavar="F", help="write the engine"),
             *BUILDING,
+            WEIGHTS,
             *TRTEXEC_PRECISION,
             *TRTEXEC_SHAPES,
             Flag("--dumpProfile", action="store_true", help="also give the time of each step"),
@@ -180,6 +206,9 @@ COMMANDS = (
         "inspect model",
         "describe a model, or an engine's steps with their ONNX nodes",
         "model.engine",
-        (Flag("model", help=f"an engine, {_MODEL}"),),
+        (
+            Flag("model", help=f"an engine, {_MODEL}"),
+            Flag("--show", nargs="+", choices=["layers", "weights"], help="only these tables"),
+        ),
     ),
 )

@@ -78,6 +78,10 @@ _TYPES = {
     "fp8": "FP8 products (sm_89 and later), likewise",
 }
 
+STRIP = Flag(
+    "--strip-plan", "--stripWeights", action="store_true", help="write the engine without the model's weights"
+)
+WEIGHTS = Flag("--weights", "--refitFromOnnx", metavar="F", help="the weights for an engine that is stripped")
 BUILDING = (
     Flag(
         "--target",
@@ -99,9 +103,11 @@ BUILDING = (
         metavar="E",
         help="the limit on relative error (16 bits: 0.02, 8 bits: 0.05)",
     ),
+    Flag("--refittable", "--refit", action="store_true", help="let the engine's weights be replaced"),
+    STRIP,
     Flag("--custom-ops", action="append", default=[], metavar="F.py", help="a file that defines operators"),
 )
-POLYGRAPHY_PRECISION = (
+SAMPLE_DATA = (
     Flag(
         "--load-inputs",
         nargs="+",
@@ -115,6 +121,9 @@ POLYGRAPHY_PRECISION = (
         metavar="F.py[:FUNCTION]",
         help="a function, load_data by default, that yields sample inputs",
     ),
+)
+POLYGRAPHY_PRECISION = (
+    *SAMPLE_DATA,
     Flag(
         "--calibration-cache", metavar="F", help="in TensorRT's format: read if it exists, and written if not"
     ),

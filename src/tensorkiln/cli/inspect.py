@@ -1,28 +1,46 @@
 """tensorkiln inspect model. It reads an engine's plan and runs none of its code."""
 
+import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorkiln.cli import output
 from tensorkiln.data.generate import typical_sizes
 from tensorkiln.ir import dims, flow, host
 from tensorkiln.runtime import file
-from tensorkiln.runtime.plan import Plan, Program
+from tensorkiln.runtime.plan import Plan
 
 
 def execute(args: Namespace) -> int:
     if file.is_engine(args.model):
-        _show_engine(file.read(args.model))
+        _show_engine(file.read(args.model), args.show or ["layers", "weights"])
     else:
         _show_model(args.model)
     return 0
 
 
-def _show_engine(program: Program) -> None:
-    plan, signature = program.plan, program.plan.signature
-    output.field("target", f"{plan.target}, {plan.precision}")
-    output.precision(plan)
+def _show_engine(stored: file.Stored, tables: Sequence[str]) -> None:
+    blueprint = stored.blueprint
+    kinds = ["refittable"] * blueprint.refittable + ["stripped"] * stored.is_stripped
+    output.field("target", ", ".join([blueprint.target, blueprint.precision, *kinds]))
+    output.precision(blueprint)
+    weights = [spec for spec in blueprint.weights if spec.role in ("stored", "compiled")]
+    nbytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in weights)
+    output.field("weights", f"{len(weights)} tensors, {nbytes / 1e6:,.2f} MB")
+    if stored.compiled:
+        _show_plan(stored.compiled[0], "layers" in tables)
+    else:
+        output.field("note", "Another release compiled it, so it will be rebuilt when it is loaded.")
+    if "weights" in tables:
+        output.say()
+        output.table(
+            ["weight", "type", "shape"], ([s.name, s.dtype.name, dims.show(s.shape)] for s in weights)
+        )
+
+
+def _show_plan(plan: Plan, with_steps: bool) -> None:
+    signature = plan.signature
     output.field("inputs", "\n".join(output.printable(str(spec)) for spec in signature.inputs))
     output.field("outputs", "\n".join(output.printable(str(spec)) for spec in signature.outputs))
     if signature.symbols:
@@ -31,13 +49,10 @@ def _show_engine(program: Program) -> None:
         )
         tuned = (f"{text}, tuned for {size}" for text, size in zip(ranges, typical_sizes(signature).values()))
         output.field("sizes", "\n".join(map(output.printable, tuned)))
-    weights = sum(array.nbytes for _, array in program.weights)
-    output.field(
-        "weights", f"{len(program.weights)} tensors, {weights / 1e6:,.2f} MB, and {len(plan.setup)} recipes"
-    )
-    output.say()
-    rows = ([str(number), *row] for number, row in enumerate(_rows(plan, plan.body, "")))
-    output.table(["step", "precision", "why", "tactic", "ONNX nodes"], rows)
+    if with_steps:
+        output.say()
+        rows = ([str(number), *row] for number, row in enumerate(_rows(plan, plan.body, "")))
+        output.table(["step", "precision", "why", "tactic", "ONNX nodes"], rows)
 
 
 def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, str, str, str]]:

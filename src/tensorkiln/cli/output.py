@@ -1,6 +1,5 @@
 """Drawing in the terminal. Names come from a model, so they are never read as markup or control codes."""
 
-import json
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -11,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorkiln.ir import dims
-from tensorkiln.precision_plan import PrecisionPlan
-from tensorkiln.runtime.plan import Plan, Step
+from tensorkiln.runtime.blueprint import Blueprint
+from tensorkiln.runtime.plan import Step
 
 if TYPE_CHECKING:
     from tensorkiln.accuracy.measure import Judgement
@@ -48,13 +47,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None
         print("".join(segment.text for segment in line).rstrip())
 
 
-def precision(plan: Plan) -> None:
+def precision(blueprint: Blueprint) -> None:
     """Nothing for an engine that is all FP32."""
-    chosen = PrecisionPlan.parse(json.loads(plan.precision_plan))
-    if plan.precision != "fp32" or set(chosen.shares) - {"fp32"}:
+    chosen = blueprint.precision_plan
+    if blueprint.precision != "fp32" or set(chosen.shares) - {"fp32"}:
         checked = "" if chosen.error is None else f"; error {chosen.error:.2g} on the sample data"
         field("products", chosen.summary + checked)
-    if plan.invented_ranges:
+    if blueprint.invented_ranges:
         field(
             "", "Its ranges were calibrated on generated inputs: it is good for timing, not for real inputs."
         )

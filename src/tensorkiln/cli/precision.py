@@ -58,7 +58,7 @@ def execute(args: Namespace) -> int:
     curve = _curve(subject)
     _conclude(subject, passed, check)
     build.plan.save(plan_path)
-    build.engine.save(args.output)
+    build.engine.save(args.output, strip=args.strip_plan)
     output.field("wrote", f"{args.output} and {plan_path}")
     output.field("rebuild", _rebuild_command(subject, plan_path))
     output.outcome(passed)
@@ -168,7 +168,7 @@ def _conclude(subject: Subject, passed: bool, check: Check | None) -> None:
 
 def _rebuild_command(subject: Subject, plan_path: str) -> str:
     args = subject.args
-    is_invented = subject.engine.program.plan.invented_ranges
+    is_invented = subject.engine.blueprint.invented_ranges
     words = ["tensorkiln", "run" if is_invented else "build", args.model, "--target", subject.engine.target]
     words += [
         "--precision-plan",

@@ -57,7 +57,7 @@ def execute(args: Namespace) -> int:
         report = _uncompared(subject, *runners.values()) | report
     _save(subject, runners)
     if with_engine and args.save_engine and report["passed"]:
-        subject.engine.save(args.save_engine)
+        subject.engine.save(args.save_engine, strip=args.strip_plan)
     reporting.write(report | {"data": subject.source}, subject if with_engine else None, args)
     return 0 if report["passed"] else 1
 

@@ -18,6 +18,7 @@ from tensorkiln.data import polygraphy
 from tensorkiln.data.samples import Feeds, labelled
 from tensorkiln.errors import Error
 from tensorkiln.ir.signature import Signature, check_names
+from tensorkiln.rebuilding import build_again
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.file import is_engine
 
@@ -74,10 +75,11 @@ class Subject:
 
     @cached_property
     def _rebuilt(self) -> tuple[Model, Build]:
-        from tensorkiln.building import Build
-
         assert self.saved is not None
-        return Build.of(self.saved.program, self.args.model)
+        program = self.saved.program
+        return build_again(
+            self.saved.blueprint, dict(program.weights), self.saved.target, program.plan.tactics
+        )
 
     @cached_property
     def model(self) -> Model:
@@ -100,7 +102,11 @@ class Subject:
     def graph(self) -> Graph:
         from tensorkiln.frontend.importer import import_model
 
-        return self.build.graph if self.saved else import_model(self.model, self.config.profiles)
+        return (
+            self.build.graph
+            if self.saved
+            else import_model(self.model, self.config.profiles, self.config.refittable)
+        )
 
     @property
     def signature(self) -> Signature:

@@ -17,7 +17,7 @@ from tensorkiln.ir.evaluate import compute, evaluate_values
 from tensorkiln.ir.graph import Value, ancestry
 from tensorkiln.ir.narrow import NARROW
 from tensorkiln.ir.signature import NO_BAD_INDEX, IndexCheck, Requirement
-from tensorkiln.ir.types import I32, I64, Array, DType
+from tensorkiln.ir.types import BOOL, I32, I64, Array, DType
 
 Ints = Value | Sequence[Dim]
 T = TypeVar("T")
@@ -41,7 +41,8 @@ def choice(attribute: str, value: T, options: Collection[T]) -> T:
 def supported(dtype: DType) -> DType:
     if not types.is_plain(dtype) and dtype not in NARROW:
         raise Unsupported(f"tensors of type {'string' if dtype.kind in 'OSU' else dtype} are not supported")
-    return dtype
+    # NumPy prints '<f4' and float32 differently, and kernels are known by their text.
+    return np.dtype(dtype.type)
 
 
 def element_type(code: int) -> DType:
@@ -70,7 +71,13 @@ class Context(Builder):
         self.output_names: Sequence[str] = ()
         self.depth = 0
         self._read: MutableMapping[Value | Dim, list[Dim]] = {}
+        #: The model's constants that were read; those of them that are weights; and those that decide shapes.
+        self.read: dict[str, Array] = {}
         self.weights: dict[str, Array] = {}
+        self.structural: set[str] = set()
+        #: Their names by the identity of their arrays, and the small ones that must stay weights.
+        self.weight_names: dict[int, str] = {}
+        self.parameters: Collection[str] = ()
 
     def _defer(self, requirement: Requirement) -> None:
         super()._defer(requirement)
@@ -82,11 +89,17 @@ class Context(Builder):
     def stored(self, name: str, array: Array) -> Value:
         """Data from the model. Float tensors stay weights, so that what is derived from them is a recipe."""
         dtype = supported(array.dtype)
-        if array.size <= (folding.LARGEST_LITERAL if dtype.kind in "iub" else 1):
+        # What a function's body holds is not the model's, and one name may stand for several such tensors.
+        name = self.weight_names.setdefault(id(array), f"{name}#{len(self.weight_names)}#")
+        self.read[name] = array
+        if (
+            array.size <= (folding.LARGEST_LITERAL if dtype.kind in "iub" else 1)
+            and name not in self.parameters
+        ):
+            if dtype in (I64, BOOL):
+                self.structural.add(name)
             return self.literal(array, dtype)
-        # Branches and functions may use one name for different tensors.
-        while self.weights.setdefault(name, array) is not array:
-            name = f"{name.partition('#')[0]}#{next(self.serials)}"
+        self.weights[name] = array
         return self.add(p.Weight(name, array), [], dtype, array.shape)
 
     def tensor(self, given: Value | Sequence[float] | float, dtype: DType) -> Value:
@@ -101,6 +114,7 @@ class Context(Builder):
             return elements
         if not value.static or any(dims.resolve(v.size) > LARGEST_EVALUATED for v in ancestry([value])):
             return None
+        self.structural.update(v.op.name for v in ancestry([value]) if isinstance(v.op, p.Weight))
         return evaluate_values([value], {}, {})[0]
 
     # Sizes

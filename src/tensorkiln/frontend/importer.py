@@ -24,10 +24,12 @@ from tensorkiln.ir.primitives import Input
 from tensorkiln.ir.signature import TensorSpec
 
 OLDEST_OPSET = 7
+#: A single number that one of these takes is a parameter. Elsewhere it is more likely part of a formula.
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization", "InstanceNormalization")
 
 
 @collector_paused()
-def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
+def import_model(source: Model, profiles: Sequence[Profile] = (), refittable: bool = False) -> Graph:
     """The model as an unoptimised graph."""
     host.load_plugins()
     model = source.parsed()
@@ -43,6 +45,9 @@ def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
     inputs = {name: _input(g, tensor, widest[name]) for name, tensor in tensors.items()}
     g.input_symbols = set(dims.symbols_in(dim for shape in widest.values() for dim in shape))
     g.visible |= g.input_symbols
+    if refittable:
+        layers = (node for node in origins if node.op_type in _LAYERS)
+        g.parameters = {tensor.name for node in layers for tensor in node.inputs if tensor and tensor.name}
     walker = Walker(g, model, origins)
 
     def run(operands: Sequence[Operand]) -> list[Operand]:
@@ -72,7 +77,7 @@ def import_model(source: Model, profiles: Sequence[Profile] = ()) -> Graph:
     graph = Graph(
         inputs, outputs, g.checks, tuple(g.on_inputs), g.rankings, tuple(g.steps), specs if shapes[1:] else ()
     )
-    return replace(graph, tensors=inputs | g.tensors, outline=outline(source, origins, g.weights))
+    return replace(graph, tensors=inputs | g.tensors, outline=outline(source, model, origins, g))
 
 
 def _origins(model: onnx_ir.Model) -> dict[onnx_ir.Node, Origin]:

@@ -1,6 +1,7 @@
 """Finding and reading an ONNX model, with a plain message for each way in which that goes wrong."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,16 @@ ModelSource = PathLike | bytes | onnx.ModelProto
 
 @dataclass(frozen=True)
 class Model:
+    """`fill` gives the parsed model the weights that the protobuf lacks."""
+
     label: str
     proto: onnx.ModelProto
     path: Path | None
+    fill: Callable[[onnx_ir.Model], None] | None = None
+
+    def whole(self) -> "Model":
+        """With all of its weights in the protobuf."""
+        return Model(self.label, onnx_ir.to_proto(self.parsed()), None) if self.fill else self
 
     @property
     def input_names(self) -> list[str]:
@@ -36,6 +44,8 @@ class Model:
             raise Error(f"{self.label} is not a valid ONNX model: {_root_cause(error)}") from error
         if self.path:
             onnx_ir.external_data.set_base_dir(model.graph, self.path.parent.resolve())
+        if self.fill:
+            self.fill(model)
         return model
 
 

@@ -12,6 +12,7 @@ import onnx_ir
 
 from tensorkiln.errors import Error
 from tensorkiln.frontend import functions, registry, scopes
+from tensorkiln.frontend.constants import constants_of
 from tensorkiln.frontend.context import Context, Unsupported
 from tensorkiln.frontend.scopes import Held, Operand
 from tensorkiln.frontend.source import read_tensor, true_inputs
@@ -54,6 +55,7 @@ class Walker:
     def __init__(self, g: Context, model: onnx_ir.Model, origins: Mapping[onnx_ir.Node, Origin]) -> None:
         self.g, self._model, self._origins = g, model, origins
         self._arrays: dict[int, tuple[onnx_ir.TensorProtocol, Array]] = {}
+        self._names = {id(tensor): name for name, tensor, _ in constants_of(model)}
         self._readings_left = READINGS_ALLOWED + READINGS_PER_NODE * len(origins)
 
     def run_model(self, inputs: Mapping[onnx_ir.Value, Operand]) -> list[Operand]:
@@ -124,7 +126,9 @@ class Walker:
     def _array(self, tensor: onnx_ir.TensorProtocol) -> Array:
         """Read once, however often its node is."""
         if id(tensor) not in self._arrays:
-            self._arrays[id(tensor)] = (tensor, read_tensor(tensor))
+            self._arrays[id(tensor)] = (tensor, array := read_tensor(tensor))
+            if id(tensor) in self._names:
+                self.g.weight_names[id(array)] = self._names[id(tensor)]
         return self._arrays[id(tensor)][1]
 
     def _lower(self, node: onnx_ir.Node, frame: Frame) -> Sequence[Operand]:

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkiln.errors import Error
+from tensorkiln.ir.types import Array, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +29,26 @@ class Node:
         return f"'{self.name}' ({self.op_type})"
 
 
+class Constant(NamedTuple):
+    """An initializer or a Constant node. `array` is None if nothing read it. Shapes follow from a `structural` one."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    array: Array | None
+    structural: bool
+
+
 @dataclass(frozen=True)
 class Outline:
-    """`constants` depend on no input. `portable` gives the model's bytes without the weights of these names."""
+    """`constants` depend on no input. `fingerprint` is a digest of the `weights`, and `structure` one of all
+    else. `portable` gives the model's bytes without the weights of these names."""
 
     nodes: tuple[Node, ...] = ()
     constants: frozenset[str] = frozenset()
     fingerprint: str = ""
+    structure: str = ""
+    weights: tuple[Constant, ...] = ()
     portable: Callable[[Collection[str]], bytes] = lambda stored: b""
 
     @cached_property

@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -68,13 +69,13 @@ class IndexCheck:
             )
 
 
-def check_names(given: Collection[str], expected: Collection[str]) -> None:
+def check_names(given: Collection[str], expected: Collection[str], kind: str = "input") -> None:
     for name in given:
         if name not in expected:
             close = difflib.get_close_matches(str(name), list(expected), n=1)
             hint = f" Did you mean '{close[0]}'?" if close else ""
             known = ", ".join(f"'{known}'" for known in expected) or "none"
-            raise Error(f"the model has no input named '{name}'\nIts inputs are {known}.{hint}")
+            raise Error(f"the model has no {kind} named '{name}'\nIts {kind}s are {known}.{hint}")
 
 
 def _covers(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
@@ -102,8 +103,8 @@ class Signature:
     def symbols(self) -> tuple[Symbol, ...]:
         return dims.symbols_in(dim for spec in self.inputs for dim in spec.shape)
 
-    def arrays(self, feeds: Mapping[str, object]) -> list[Array]:
-        """The caller's inputs in the model's order, contiguous and aligned."""
+    def arrays(self, feeds: Mapping[str, object], foreign: type | tuple[()] = ()) -> list[Array]:
+        """The caller's inputs in the model's order, contiguous and aligned. `foreign` ones are only checked."""
         if not isinstance(feeds, Mapping):
             raise Error(f"inputs must be a dict of arrays by name, not {type(feeds).__name__}")
         if len(feeds) != len(self.inputs) or any(spec.name not in feeds for spec in self.inputs):
@@ -113,7 +114,8 @@ class Signature:
         arrays = []
         for spec in self.inputs:
             try:
-                array = np.asarray(feeds[spec.name], order="C")
+                given: Any = feeds[spec.name]
+                array: Any = given if isinstance(given, foreign) else np.asarray(given, order="C")
             except (TypeError, ValueError) as error:
                 raise Error(f"input '{spec.name}' is not an array: {error}") from error
             if array.dtype != spec.dtype and array.dtype.newbyteorder() != spec.dtype:
@@ -121,7 +123,7 @@ class Signature:
                     f"input '{spec.name}' has type {array.dtype}, but the model takes {spec.dtype}\n"
                     f"Convert it with .astype(numpy.{spec.dtype})."
                 )
-            usable = array.flags.aligned and array.dtype.isnative
+            usable = isinstance(given, foreign) or (array.flags.aligned and array.dtype.isnative)
             arrays.append(array if usable else array.astype(spec.dtype))
         return arrays
 

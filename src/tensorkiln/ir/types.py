@@ -19,7 +19,8 @@ F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
-LARGEST_FP16 = 65504.0
+#: Below the smallest, FP16 has fewer bits.
+LARGEST_FP16, SMALLEST_FP16 = 65504.0, 2.0**-14
 #: What a product may compute in, from the least accurate to the most.
 PRECISIONS = ("fp8", "int8", "bf16", "fp16", "tf32", "fp32")
 #: The reason for a precision that nothing has changed.

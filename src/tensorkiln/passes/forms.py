@@ -15,7 +15,7 @@ from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import rounded_to_bits
-from tensorkiln.ir.types import F16, F32, I8, I32, U8, Array, DType
+from tensorkiln.ir.types import F16, F32, I8, I32, LARGEST_FP16, SMALLEST_FP16, U8, Array, DType
 
 #: The largest magnitude that a weight is scaled to in each type.
 TOPS = {"int8": 127.0, "fp8": 448.0, "fp16": 1.0}
@@ -151,16 +151,33 @@ def summed_axes(w: Value, groups: int | None) -> list[int]:
     return [w.rank - 2] if groups is None else list(range(1, w.rank))
 
 
-def scaled_weights(g: Builder, w: Value, groups: int | None, precision: str) -> tuple[Value, Value]:
-    """(codes, scales), with a scale for each output channel."""
+def scaled_weights(
+    g: Builder, w: Value, groups: int | None, precision: str, guarded: str = ""
+) -> tuple[Value, Value]:
+    """(codes, scales), with a scale for each output channel. Changeable weights are `guarded`, in a node's name."""
     scales = (g.reduce("max", abs(w), summed_axes(w, groups)) / TOPS[precision]).apply("max", _TINY)
+    if guarded:
+        limit, problem = (
+            LARGEST_FP16 if precision == "fp16" else 1e36,
+            f"the weights of node '{guarded}' do not fit {precision}",
+        )
+        scales = g.add(
+            p.Watch(limit, True, f"{problem}: they are too large, or not finite"), [scales], F32, scales.shape
+        )
+    if guarded and precision == "fp16":
+        peak = g.reduce("max", scales, range(scales.rank))
+        shortfall = (peak > _TINY).select(SMALLEST_FP16 / peak, 0.0)
+        # It is never positive, so it changes no scale, but it is computed with them.
+        scales = scales.apply(
+            "max", -g.add(p.Watch(1.0, False, f"{problem}: they are too small"), [shortfall], F32, peak.shape)
+        )
     if precision == "int8":
         return (w / scales).apply("round").cast(I8), scales
     return (w / scales).cast(FP8 if precision == "fp8" else F16), scales
 
 
 def quantised_weights(
-    g: Builder, w: Value, groups: int | None, form: Scaled, means: Sequence[float]
+    g: Builder, w: Value, groups: int | None, form: Scaled, means: Sequence[float], guarded: str = ""
 ) -> tuple[Value, Value, Value]:
     """(codes, scales, shift) for inputs in this form. For inputs at their `means`, the shift restores what
     rounding takes from the sums."""
@@ -168,7 +185,7 @@ def quantised_weights(
     def by_input(numbers: Sequence[float] | Array) -> Value:
         return _along_inputs(g, table(g, numbers), w, groups)
 
-    codes, scales = scaled_weights(g, w * by_input(form.steps), groups, form.precision)
+    codes, scales = scaled_weights(g, w * by_input(form.steps), groups, form.precision, guarded)
     lost = w - codes.cast(F32) * scales * by_input(form.factors)
     return (
         codes,

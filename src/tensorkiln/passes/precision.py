@@ -35,6 +35,7 @@ class Choice:
     those of the input channels, by which the bias makes up for the rounding of the weights. `shared` is the
     form in which others may read the first operand, if not `form`. An element beyond `limit` is an error.
     `spilled` is the form for its result, if that has to wait in memory for a norm or a later product.
+    With `guarded`, the recipes refuse weights that do not fit.
     """
 
     form: Form
@@ -45,6 +46,7 @@ class Choice:
     limit: float = math.inf
     scheme: str = ""
     spilled: Form | None = None
+    guarded: bool = False
 
 
 @rewrites("add")
@@ -63,6 +65,7 @@ def _product(
     """`read` gives an operand in the choice's form."""
     assert isinstance(old.op, p.Product)
     form, groups, w = choice.form, groups_of(old), inputs[1]
+    guarded = nodes_of(old)[0] * choice.guarded
     op = replace(old.op, why=choice.why, tf32=form.precision == "tf32")
 
     def by_output(x: Value) -> Value:
@@ -71,10 +74,10 @@ def _product(
     if isinstance(form, Rounded):
         if not choice.rescaled:
             return g.add(op, [*map(read, range(len(inputs[:3]))), *inputs[3:]], F32, old.shape)
-        codes, scales = forms.scaled_weights(g, w, groups, form.precision)
+        codes, scales = forms.scaled_weights(g, w, groups, form.precision, guarded)
         return g.add(op, [read(0), codes], F32, old.shape) * by_output(scales)
 
-    codes, scales, shift = forms.quantised_weights(g, w, groups, form, choice.means or (0.0,))
+    codes, scales, shift = forms.quantised_weights(g, w, groups, form, choice.means or (0.0,), guarded)
     x, rows = form.encode_rows(g, inputs[0]) if form.per_row else (form.centred(g, read(0)), None)
     y = g.add(op, [x, codes.cast(x.dtype)], I32 if x.dtype == I32 else F32, old.shape).cast(F32)
     y = y if rows is None else y * rows
@@ -157,7 +160,7 @@ class _Narrower(Rewriter):
         return max(-low, high) > LARGEST_FP16 and not is_split
 
     def _watched(self, old: Value, x: Value, form: Form, product: Value) -> Value:
-        if old.static or form.precision == "fp32":
+        if form.precision == "fp32" or (old.static and not self._choices[product].guarded):
             return x
         node, limit = nodes_of(product)[0], self._choices[product].limit
         if isinstance(form, Scaled) and limit < math.inf:

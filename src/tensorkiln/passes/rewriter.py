@@ -89,6 +89,7 @@ class Rewriter(Builder):
             taps={name: new[value] for name, value in graph.taps.items()},
         )
         _adopt_orphans(graph, result, new)
+        self.origins = set()  # The last one belongs to a value of the old graph, which may be used again.
         # Values point back at their builder. With that cycle cut, each graph is freed when the next is made.
         for table in filter(lambda held: isinstance(held, dict | set), vars(self).values()):
             table.clear()

@@ -6,7 +6,6 @@ import difflib
 import fnmatch
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from tensorkiln.config import EIGHT_BITS, Abilities
 from tensorkiln.errors import Error
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Value, groups_of, nodes_of, unmoved
-from tensorkiln.ir.types import LARGEST_FP16, OWN_TYPE, PRECISIONS
+from tensorkiln.ir.types import LARGEST_FP16, OWN_TYPE, PRECISIONS, SMALLEST_FP16
 from tensorkiln.passes.forms import Rounded
 from tensorkiln.passes.integers import LONGEST_SUM
 from tensorkiln.passes.precision import Choice
@@ -23,8 +22,6 @@ from tensorkiln.precision.quantisers import fastest_scheme, quantisers
 from tensorkiln.precision.ranges import Ranges
 from tensorkiln.precision_plan import SCHEMES, Calibration, Seen, Setting
 
-#: Below this, FP16 has fewer bits.
-_SMALLEST_FP16 = 2.0**-14
 #: How far above its measured peak, and above its guessed scale, a tensor must still fit.
 _ABOVE_PEAK, _ABOVE_SCALE = 2, 8
 #: A quantised input of the model that is this many times its calibrated peak is an error.
@@ -62,15 +59,10 @@ class Chooser:
     calibration: Calibration | None
     ranges: Ranges
     is_checked: bool
+    refittable: bool
 
     def options(self, layers: Sequence[Layer]) -> list[list[Choice]]:
-        readers: dict[tuple[Value, bool], list[Layer]] = defaultdict(list)
-        for layer in filter(lambda layer: layer.has_weights, layers):
-            readers[layer.operands[0], groups_of(layer.value) is None].append(layer)
-        return [
-            self._ladder(layer, readers[layer.operands[0], groups_of(layer.value) is None])
-            for layer in layers
-        ]
+        return list(map(self._ladder, layers))
 
     def _seen(self, layer: Layer) -> Seen | None:
         known = self.calibration.layers if self.calibration else {}
@@ -82,13 +74,13 @@ class Chooser:
             )
         return seen
 
-    def _ladder(self, layer: Layer, readers: Sequence[Layer]) -> list[Choice]:
+    def _ladder(self, layer: Layer) -> list[Choice]:
         speeds, own = self.target.speeds, layer.own_precision
         pins = [self.pins[name] for name in layer.keys if name in self.pins]
         pins = pins or [self.pins[name] for name in nodes_of(layer.value) if name in self.pins]
         pin = max(pins, key=lambda setting: PRECISIONS.index(setting.precision), default=None)
         if pin and pin.precision in speeds and not self._obstacle(layer, pin.precision):
-            return self._choices(layer, readers, pin)
+            return self._choices(layer, pin)
         top = own if speeds.get(own, 0) > speeds["fp32"] and not self._obstacle(layer, own) else "fp32"
         wanted = {*self.permitted, *([pin.precision] if pin else [])}.intersection(speeds)
         names: list[str] = []
@@ -106,9 +98,7 @@ class Chooser:
             OWN_TYPE if names[0] in (own, "fp32") else "the fastest type that is permitted"
         )
         whys = [first, *["moved up to meet the error budget"] * len(names)]
-        return [
-            c for name, why in zip(names, whys) for c in self._choices(layer, readers, Setting(name, why))
-        ]
+        return [c for name, why in zip(names, whys) for c in self._choices(layer, Setting(name, why))]
 
     def _obstacle(self, layer: Layer, name: str) -> str | None:
         """Why it cannot be done at all."""
@@ -132,7 +122,7 @@ class Chooser:
             weights = layer.weights
             if not weights.by_output.max() <= LARGEST_FP16 or weights.typical_gain > LARGEST_FP16 / 64:
                 return f"its weights reach {weights.by_output.max():.3g}"
-            if 0 < weights.by_output.max() < _SMALLEST_FP16:
+            if 0 < weights.by_output.max() < SMALLEST_FP16:
                 return f"its weights are all below {weights.by_output.max():.2g}"
         seen = self._seen(layer)
         for number, x in enumerate(layer.operands[: 1 if layer.has_weights else 3]):
@@ -148,25 +138,25 @@ class Chooser:
                     return "an operand is a square, an exponential or a sum, with no known bound"
             if peak > LARGEST_FP16:
                 return f"{source}, an operand may reach {peak:.3g}"
-            if 0 < scale < _SMALLEST_FP16:
+            if 0 < scale < SMALLEST_FP16:
                 return f"{source}, an operand is only about {scale:.2g}"
         return None
 
-    def _choices(self, layer: Layer, readers: Sequence[Layer], setting: Setting) -> list[Choice]:
+    def _choices(self, layer: Layer, setting: Setting) -> list[Choice]:
         """The ways to compute it in one type, fastest first."""
         name, x, seen = setting.precision, layer.operands[0], self._seen(layer)
         if name not in EIGHT_BITS:
-            rescaled = (
-                name == "fp16" != layer.own_precision and layer.has_weights and _has_odd_channels(layer)
-            )
-            return [Choice(Rounded(name), setting.why, rescaled)]
+            is_lowered = name == "fp16" != layer.own_precision
+            guarded = self.refittable and is_lowered and not self._misfit(layer, name)
+            rescaled = is_lowered and layer.has_weights and (guarded or _has_odd_channels(layer))
+            return [Choice(Rounded(name), setting.why, rescaled, guarded=guarded)]
         assert seen is not None
-        forms = quantisers(readers, seen, name, self.target)
+        forms = quantisers(layer, seen, name, self.target)
         if setting.scheme in forms:
             schemes = [setting.scheme]
         else:
             schemes = [
-                s for s in SCHEMES[SCHEMES.index(fastest_scheme(readers, seen, self.target)) :] if s in forms
+                s for s in SCHEMES[SCHEMES.index(fastest_scheme(layer, seen, self.target)) :] if s in forms
             ]
             schemes = schemes if self.is_checked and schemes else list(forms)[-1:]
         # Where memory is the limit, what would be stored in FP32 around an 8-bit layer is stored in FP16.
@@ -179,7 +169,7 @@ class Chooser:
         is_entry = isinstance(unmoved(x).op, p.Input) and seen.peaks
         limit = _FAR_OUTSIDE * seen.peaks[0] if is_entry and seen.peaks[0] else math.inf
         return [
-            Choice(forms[each], setting.why, False, seen.mean, shared, limit, each, spilled)
+            Choice(forms[each], setting.why, False, seen.mean, shared, limit, each, spilled, self.refittable)
             for each in schemes
         ]
 
@@ -187,7 +177,7 @@ class Chooser:
 def _has_odd_channels(layer: Layer) -> bool:
     """Whether the weights of some output channel would overflow FP16, or lose bits in it."""
     sizes = layer.weights.by_output
-    return bool(((sizes > LARGEST_FP16) | ((sizes > 0) & (sizes < 4 * _SMALLEST_FP16))).any())
+    return bool(((sizes > LARGEST_FP16) | ((sizes > 0) & (sizes < 4 * SMALLEST_FP16))).any())
 
 
 def _grows(x: Value) -> bool:

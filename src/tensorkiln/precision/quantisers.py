@@ -1,7 +1,6 @@
 """From what calibration saw of a layer's input to the ways in which it can be quantised."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -40,26 +39,22 @@ def _headroom(seen: Seen) -> float:
     return max(math.pow(seen.peaks[0] / seen.sample_peak, 0.75), unseen, 1.0)
 
 
-def _weight_peaks(readers: Sequence[Layer]) -> Array:
-    return np.asarray(np.max([reader.weights.by_input for reader in readers], 0), float)
-
-
-def _outliers(readers: Sequence[Layer], seen: Seen) -> tuple[list[int], float]:
+def _outliers(layer: Layer, seen: Seen) -> tuple[list[int], float]:
     """The channels that can add the most to a sum, and how far the first of them stands out from the rest."""
-    if not isinstance(readers[0].value.op, p.MatMul) or len(seen.low) <= 4 * _OUTLIERS:
+    if not isinstance(layer.value.op, p.MatMul) or len(seen.low) <= 4 * _OUTLIERS:
         return [], 1.0
-    reach = np.maximum(seen.high, np.negative(seen.low)) * _weight_peaks(readers)
+    reach = np.maximum(seen.high, np.negative(seen.low)) * np.array(seen.weights)
     order = np.argsort(-reach, kind="stable").tolist()
     return order[:_OUTLIERS], reach[order[0]] / max(reach[order[_OUTLIERS]], 1e-30)
 
 
-def quantisers(readers: Sequence[Layer], seen: Seen, precision: str, target: Abilities) -> dict[str, Scaled]:
-    """By the name of their scheme, fastest first. They are the same for all the layers that read one tensor."""
-    layer, dtype = readers[0], byte_type(precision, target.bytes.kind == "u")
+def quantisers(layer: Layer, seen: Seen, precision: str, target: Abilities) -> dict[str, Scaled]:
+    """By the name of their scheme, fastest first."""
+    dtype = byte_type(precision, target.bytes.kind == "u")
     if seen.low:
         low, high = np.clip(seen.low, -seen.clip, 0), np.clip(seen.high, 0, seen.clip)
         # Uneven channels are met half way: their scale is shared out between activations and weights.
-        smoothing = np.sqrt(_floored(np.maximum(high, -low)) / _floored(_weight_peaks(readers)))
+        smoothing = np.sqrt(_floored(np.maximum(high, -low)) / _floored(np.array(seen.weights)))
     else:
         low, high, smoothing = np.array([-seen.clip]), np.array([seen.clip]), np.ones(1)
     least, most = _headroom(seen) * (low / smoothing).min(), _headroom(seen) * (high / smoothing).max()
@@ -70,16 +65,16 @@ def quantisers(readers: Sequence[Layer], seen: Seen, precision: str, target: Abi
     found = {"fixed": Scaled(dtype, tuple(smoothing * step), round(-least / step))}
     if isinstance(layer.value.op, p.MatMul):
         found["rows"] = Scaled(dtype, tuple(smoothing), per_row=True)
-    outliers, ratio = _outliers(readers, seen)
+    outliers, ratio = _outliers(layer, seen)
     if ratio > _OUTLYING:
         smoothing[outliers] = 0
         found["outliers"] = Scaled(dtype, tuple(smoothing), per_row=True)
     return found
 
 
-def fastest_scheme(readers: Sequence[Layer], seen: Seen, target: Abilities) -> str:
+def fastest_scheme(layer: Layer, seen: Seen, target: Abilities) -> str:
     """The faster ones before it would save no time, or would lose too much."""
-    if _outliers(readers, seen)[1] > _FAR_OUTLYING:
+    if _outliers(layer, seen)[1] > _FAR_OUTLYING:
         return "outliers"
     is_uneven = not seen.peaks or seen.peaks[0] > _UNEVEN_ROWS * seen.row_peak
     return "rows" if target.rows_are_cheap or is_uneven else "fixed"

@@ -75,10 +75,11 @@ _MAPS: dict[str, Callable[..., Range]] = {
 
 
 class Ranges:
-    """Computed when first asked for, since that reads all the weights."""
+    """Computed when first asked for, since that reads all the weights. Weights that may change are not `trusted`."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self._weighted = {layer.value: layer for layer in layers if layer.has_weights}
+    def __init__(self, layers: Sequence[Layer], trusted: bool = True) -> None:
+        self._weighted = {layer.value: layer for layer in layers if layer.has_weights and trusted}
+        self._trusted = trusted
         self._known: dict[Value, Range] = {}
 
     def bounds(self, value: Value) -> tuple[float, float]:
@@ -86,7 +87,9 @@ class Ranges:
 
     def __getitem__(self, value: Value) -> Range:
         if value not in self._known and unbroadcast(value).static:
-            self._known[value] = _measured(unbroadcast(value))
+            self._known[value] = (
+                _measured(unbroadcast(value)) if self._trusted or value.number is not None else Range()
+            )
         for each in ancestry([value], known=self._known):
             if not each.static:
                 low, high, scale = self._of(each)

@@ -13,8 +13,9 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array, DType
 from tensorkiln.runtime import host
-from tensorkiln.runtime.executor import Context, Executor, flag_bytes
-from tensorkiln.runtime.plan import ALIGNMENT, Kind, Program, Segment, Step
+from tensorkiln.runtime.dlpack import Tensor
+from tensorkiln.runtime.executor import Context, Executor, Placement
+from tensorkiln.runtime.plan import ALIGNMENT, FLAG_SPACING, Program, Segment, Step
 from tensorkiln.runtime.pool import COUNTER_WORDS, Library, StepField, shared_pool
 
 #: Handing a chunk to another thread costs about as much as this much work.
@@ -76,29 +77,36 @@ class _Job:
 
 
 class CpuExecutor(Executor):
-    def __init__(self, program: Program) -> None:
-        self.plan = plan = program.plan
-        if missing := host.missing_features(plan.target.removeprefix("cpu:")):
+    def __init__(self, program: Program, threads: int | None) -> None:
+        target = program.plan.target
+        if missing := host.missing_features(target.removeprefix("cpu:")):
             raise Error(
-                f"the engine is for {plan.target}, and this CPU lacks {', '.join(missing)}\n"
-                "Build it again on this machine, or for a target that both have, such as cpu:avx2."
+                f"the engine is for {target}, and this CPU lacks {', '.join(missing)}\n"
+                "Save it and load it, which rebuilds it for this machine."
             )
         assert program.driver is not None
-        self.pool = shared_pool(program.driver)
+        self.pool = shared_pool(program.driver, threads or host.thread_count())
         self._library = Library(program.code)
         self.functions = [self._library.address(code.name) for code in program.code]
-        self._weights = [array for _, array in program.weights]
-        self.addresses = {n: self._weights[plan.blocks[n].number].ctypes.data for n in plan.numbers("weight")}
-        self._derived, derived = self._allocate("derived")
-        self.addresses |= derived
-        staging, staged = self._allocate("staging")
-        _Job(self, plan.setup, staged, {}).run()
-        del staging
+        super().__init__(program)
 
-    def _allocate(self, kind: Kind) -> tuple[_Memory, dict[int, int]]:
-        offsets, nbytes = self.plan.layout(self.plan.numbers(kind), {})
-        memory = _Memory(nbytes)
-        return memory, memory.place(offsets)
+    def allocate(self, nbytes: int) -> _Memory:
+        return _Memory(nbytes)
+
+    def flags(self, count: int) -> tuple[object, Array]:
+        return None, np.zeros(FLAG_SPACING * count, np.uint8)
+
+    def address_of(self, weight: Tensor) -> int:
+        assert isinstance(weight, np.ndarray)
+        return int(weight.ctypes.data)
+
+    def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+    def run_recipes(
+        self, uploads: Mapping[int, Tensor], steps: Sequence[Step], addresses: Mapping[int, int]
+    ) -> None:
+        _Job(self, steps, addresses, {}).run()
 
     def context(self) -> _CpuContext:
         return _CpuContext(self)
@@ -115,9 +123,11 @@ class _Binding:
 
 
 class _CpuContext(Context[_Binding]):
+    executor: CpuExecutor
+
     def __init__(self, executor: CpuExecutor) -> None:
-        super().__init__(executor.plan, np.empty(flag_bytes(executor.plan), np.uint8))
-        self._executor, self._scratch = executor, _Memory(0)
+        super().__init__(executor)
+        self._scratch = _Memory(0)
 
     def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
         offsets, nbytes = self.plan.layout(self.plan.numbers("scratch", within=segment), sizes)
@@ -127,12 +137,18 @@ class _CpuContext(Context[_Binding]):
             self._scratch = _Memory(nbytes + nbytes // 2)
         addresses = self._scratch.place(offsets) | self.flag_addresses(segment)
         return _Binding(
-            addresses, segment.results(sizes), _Job(self._executor, segment.steps, addresses, sizes)
+            addresses, segment.results(sizes), _Job(self.executor, segment.steps, addresses, sizes)
         )
 
-    def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
+    def run(
+        self, number: int, inputs: Sequence[Array], sizes: Sizes, placement: Placement | None = None
+    ) -> list[Array]:
         bound = self.binding(number, sizes)
-        bound.job.point_at(inputs, results := bound.new_results())
+        if placement:
+            results = [np.empty(*form) if y is None else y for y, form in zip(placement.into, bound.results)]
+        else:
+            results = bound.new_results()
+        bound.job.point_at(inputs, results)
         bound.job.run()
         return results
 
@@ -150,7 +166,7 @@ class _CpuContext(Context[_Binding]):
         bound = self.binding(number, sizes)
         results = bound.new_results()
         jobs = [
-            _Job(self._executor, [step], bound.addresses, sizes) for step in self.plan.segments[number].steps
+            _Job(self.executor, [step], bound.addresses, sizes) for step in self.plan.segments[number].steps
         ]
         for job in jobs:
             job.point_at(inputs, results)

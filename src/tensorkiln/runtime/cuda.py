@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from cuda.bindings import driver
@@ -17,28 +17,57 @@ from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime import device
 from tensorkiln.runtime.device import Graph, Memory, PinnedMemory, Stream, call
-from tensorkiln.runtime.executor import Context, Executor, flag_bytes
-from tensorkiln.runtime.plan import Code, Program, Segment, Step
+from tensorkiln.runtime.dlpack import DeviceArray, Tensor
+from tensorkiln.runtime.executor import Context, Executor, Placement
+from tensorkiln.runtime.plan import FLAG_SPACING, Code, Program, Segment, Step
 
 #: A short run of steps is repeated this often in one graph when it is timed, to drown the cost of a launch.
 _REPEATS = 16
 
 
+#: What kernels assume of an address.
+_ALIGNMENT = 16
+
+
+class _Modules:
+    pass
+
+
+class _Arguments:
+    """Those of one launch. Triton's kernels take two more pointers, to scratch memory that ours never use."""
+
+    def __init__(self, step: Step, addresses: Mapping[int, int], sizes: Sizes) -> None:
+        self.blocks = step.reads + step.writes
+        words = [*(addresses[block] for block in self.blocks), *(sizes[s] for s in step.symbols), 0, 0]
+        self.values = (ctypes.c_uint64 * len(words))(*words)
+        self._pointers = (ctypes.c_uint64 * len(words))(
+            *(ctypes.addressof(self.values) + 8 * i for i in range(len(words)))
+        )
+        self.address = ctypes.addressof(self._pointers)
+
+
 class CudaExecutor(Executor):
     def __init__(self, program: Program) -> None:
-        self.plan, self.code, self.device = program.plan, program.code, device.current()
-        if self.plan.target != f"cuda:sm_{self.device.capability}":
+        target, self.code, self.device = program.plan.target, program.code, device.current()
+        if target != f"cuda:sm_{self.device.capability}":
             raise Error(
-                f"the engine is for {self.plan.target}, and {self.device.name} is sm_{self.device.capability}\n"
-                "Build it again on this machine."
+                f"the engine is for {target}, and {self.device.name} is sm_{self.device.capability}\n"
+                "Save it and load it, which rebuilds it for this machine."
             )
         with self.device.entered():
-            self._functions = [self._load(code) for code in self.code]
-            self._set_up(program)
+            # Executors for other weights share the code, which lasts as long as any of them.
+            self._modules = _Modules()
+            self.functions = [self._load(code) for code in self.code]
+            self._setup_stream = Stream()
+            super().__init__(program)
+
+    def refitted(self, program: Program, names: Collection[str]) -> Self:
+        with self.device.entered():
+            return super().refitted(program, names)
 
     def _load(self, code: Code) -> Any:
         module = call(driver.cuModuleLoadData, code.binary)
-        self.device.release_with(self, driver.cuModuleUnload, module)
+        self.device.release_with(self._modules, driver.cuModuleUnload, module)
         function = call(driver.cuModuleGetFunction, module, code.name.encode())
         # A multiprocessor must drain before it can divide its memory anew between L1 and shared memory. With
         # one division for every kernel, each can start beside the one before it.
@@ -55,28 +84,48 @@ class CudaExecutor(Executor):
             )
         return function
 
-    def _set_up(self, program: Program) -> None:
-        """Uploads the weights and runs their recipes. Only what inference reads stays on the device."""
-        plan, stream = self.plan, Stream()
-        fixed = set(plan.numbers("weight", "derived", "staging"))
-        kept = fixed.intersection(block for step in plan.steps for block in step.reads)
-        self._kept, self.addresses = self._allocate(sorted(kept))
-        passing, addresses = self._allocate(sorted(fixed - kept))
-        addresses |= self.addresses
-        for number in plan.numbers("weight"):
-            array = program.weights[plan.blocks[number].number][1]
-            call(driver.cuMemcpyHtoDAsync, addresses[number], array.ctypes.data, array.nbytes, stream.handle)
-        self.enqueue(plan.setup, addresses, {}, stream)
-        stream.wait()
-        del passing
+    def allocate(self, nbytes: int) -> Memory:
+        return Memory(nbytes)
 
-    def _allocate(self, blocks: Sequence[int]) -> tuple[Memory, dict[int, int]]:
-        offsets, nbytes = self.plan.layout(blocks, {})
-        memory = Memory(nbytes)
-        return memory, {block: memory.address + offset for block, offset in offsets.items()}
+    def flags(self, count: int) -> tuple[object, Array]:
+        """The device writes them straight into host memory, which costs nothing while none is raised."""
+        memory = PinnedMemory(FLAG_SPACING * count) if count else None
+        return memory, memory.bytes if memory else np.zeros(0, np.uint8)
+
+    def address_of(self, weight: Tensor) -> int | None:
+        return weight.address if isinstance(weight, DeviceArray) else None
+
+    def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
+        if isinstance(array, np.ndarray) and not on_device:
+            return np.array(array, array.dtype.newbyteorder("="), order="C")
+        with self.device.entered():
+            device.copy(new := device.new_array(array.shape, array.dtype), array)
+        return new
+
+    def run_recipes(
+        self, uploads: Mapping[int, Tensor], steps: Sequence[Step], addresses: Mapping[int, int]
+    ) -> None:
+        stream = self._setup_stream
+        try:
+            for block, array in uploads.items():
+                call(
+                    driver.cuMemcpyHtoDAsync,
+                    addresses[block],
+                    device.address_of(array),
+                    array.nbytes,
+                    stream.handle,
+                )
+            self.enqueue(steps, addresses, {}, stream)
+        finally:
+            stream.wait()
 
     def enqueue(
-        self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes, stream: Stream
+        self,
+        steps: Sequence[Step],
+        addresses: Mapping[int, int],
+        sizes: Sizes,
+        stream: Stream,
+        launched: Callable[[Step, int, _Arguments], None] = lambda step, tasks, arguments: None,
     ) -> None:
         config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -91,20 +140,10 @@ class CudaExecutor(Executor):
         for step in steps:
             if (tasks := dims.resolve(step.tasks, sizes)) <= 0:
                 continue
-            code = self.code[step.code]
-            # Triton's kernels take two more pointers, to scratch memory that ours never use.
-            words = [
-                *(addresses[block] for block in step.reads + step.writes),
-                *(sizes[s] for s in step.symbols),
-                0,
-                0,
-            ]
-            values = (ctypes.c_uint64 * len(words))(*words)
-            pointers = (ctypes.c_uint64 * len(words))(
-                *(ctypes.addressof(values) + 8 * i for i in range(len(words)))
-            )
+            code, arguments = self.code[step.code], _Arguments(step, addresses, sizes)
             config.gridDimX, config.blockDimX, config.sharedMemBytes = tasks, code.threads, code.shared_bytes
-            call(driver.cuLaunchKernelEx, config, self._functions[step.code], ctypes.addressof(pointers), 0)
+            call(driver.cuLaunchKernelEx, config, self.functions[step.code], arguments.address, 0)
+            launched(step, tasks, arguments)
             # From the second on, a kernel may start early: it waits by itself before it touches memory.
             if self.device.capability >= 90:
                 config.attrs, config.numAttrs = [overlap], 1
@@ -116,24 +155,36 @@ class CudaExecutor(Executor):
 
 @dataclass(frozen=True)
 class _Binding:
-    """The inputs, and then the results, lie at the same offsets in device memory and in pinned memory."""
+    """The inputs, and then the results, have places at the same offsets in device memory and in pinned memory.
+
+    The graph may instead point at a caller's arrays: `pointed` has the address that it now uses for each of
+    those blocks, and `users` the kernels that take it.
+    """
 
     addresses: Mapping[int, int]
-    inputs: dict[int, int]
-    results: list[Array]
-    input_bytes: int
-    result_bytes: int
+    inputs: dict[int, tuple[int, int]]
+    results: list[tuple[int, int, Array]]
     graph: Graph
+    pointed: dict[int, int]
+    users: dict[int, list[tuple[Any, Any, _Arguments]]]
+
+    def point(self, block: int, address: int) -> None:
+        if self.pointed[block] != address:
+            self.pointed[block] = 0  # Until all of its kernels agree.
+            for node, parameters, arguments in self.users[block]:
+                arguments.values[arguments.blocks.index(block)] = address
+                self.graph.update(node, parameters)
+            self.pointed[block] = address
 
 
 class _CudaContext(Context[_Binding]):
+    executor: CudaExecutor
+
     def __init__(self, executor: CudaExecutor) -> None:
-        # The device writes flags straight into host memory, which costs nothing while none is raised.
-        self._flags = PinnedMemory(flag_bytes(executor.plan))
-        super().__init__(executor.plan, self._flags.bytes)
-        self._executor, self._stream = executor, Stream()
-        self._memory, self._pinned = Memory(0), PinnedMemory(0)
-        self._uploaded: tuple[_Binding, Sequence[Array | None]] | None = None
+        super().__init__(executor)
+        self._stream, self._memory, self._pinned = Stream(), Memory(0), PinnedMemory(0)
+        self.stream = int(self._stream.handle)
+        self._uploaded: tuple[_Binding, Sequence[Tensor | None]] | None = None
 
     def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
         plan = self.plan
@@ -141,76 +192,131 @@ class _CudaContext(Context[_Binding]):
             plan.numbers(kind, within=segment) for kind in ("input", "result", "scratch")
         )
         offsets, nbytes = plan.layout(inputs + results + scratch, sizes)
-        input_bytes, result_bytes = (plan.layout(blocks, sizes)[1] for blocks in (inputs, results))
         # Some room to spare keeps a size that grows from unbinding everything at each step.
         if nbytes > self._memory.nbytes:
             self.unbind()
             self._memory = Memory(nbytes + nbytes // 4 * bool(segment.symbols))
-        if (staged := input_bytes + result_bytes) > self._pinned.nbytes:
+        if (staged := plan.layout(inputs + results, sizes)[1]) > self._pinned.nbytes:
             self.unbind()
             self._pinned = PinnedMemory(staged + staged // 4 * bool(segment.symbols))
-        addresses = ChainMap(
-            {b: self._memory.address + offset for b, offset in offsets.items()},
-            self.flag_addresses(segment),
-            self._executor.addresses,
-        )
-        pinned = self._pinned.bytes
+        own = {block: self._memory.address + offset for block, offset in offsets.items()}
+        addresses = ChainMap(own, self.flag_addresses(segment), self.executor.addresses)
+        users: dict[int, list[tuple[Any, Any, _Arguments]]] = {block: [] for block in inputs + results}
+
+        def launched(step: Step, tasks: int, arguments: _Arguments) -> None:
+            if blocks := [block for block in arguments.blocks if block in users]:
+                code, launch = self.executor.code[step.code], driver.CUDA_KERNEL_NODE_PARAMS()
+                launch.func, launch.kernelParams = self.executor.functions[step.code], arguments.address
+                launch.gridDimX, launch.blockDimX, launch.sharedMemBytes = (
+                    tasks,
+                    code.threads,
+                    code.shared_bytes,
+                )
+                launch.gridDimY = launch.gridDimZ = launch.blockDimY = launch.blockDimZ = 1
+                for block in blocks:
+                    users[block].append((self._stream.last_node(), launch, arguments))
+
+        forms = zip(results, segment.results(sizes))
         return _Binding(
             addresses,
-            {plan.blocks[block].number: offsets[block] for block in inputs},
+            {plan.blocks[block].number: (block, offsets[block]) for block in inputs},
             [
-                np.ndarray(*form, pinned, offsets[block])
-                for block, form in zip(results, segment.results(sizes))
+                (block, offsets[block], np.ndarray(*form, self._pinned.bytes, offsets[block]))
+                for block, form in forms
             ],
-            input_bytes,
-            result_bytes,
-            self._graph(segment.steps, addresses, sizes),
+            Graph(
+                self._stream,
+                lambda: self.executor.enqueue(segment.steps, addresses, sizes, self._stream, launched),
+            ),
+            {block: own[block] for block in users},
+            users,
         )
-
-    def _graph(self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes) -> Graph:
-        return Graph(self._stream, lambda: self._executor.enqueue(steps, addresses, sizes, self._stream))
 
     def finish(self) -> None:
         self._uploaded = None
 
-    def _upload(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> _Binding:
-        """What a loop's body read in the last trip, and is given again, is still on the device."""
-        bound = self.binding(number, sizes)
-        before = self._uploaded[1] if self._uploaded and self._uploaded[0] is bound else [None] * len(inputs)
-        new = [(inputs[n], offset) for n, offset in bound.inputs.items() if inputs[n] is not before[n]]
-        for array, offset in new:
-            self._pinned.bytes[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-        spans = (
-            [(0, bound.input_bytes)] if len(new) == len(bound.inputs) else [(at, x.nbytes) for x, at in new]
-        )
+    def wait(self, stream: int | None) -> None:
+        with self.executor.device.entered():
+            call(driver.cuStreamSynchronize, stream)
+
+    def _exchange(self, spans: Sequence[tuple[int, int]], count: int, inwards: bool, stream: Any) -> None:
+        """Between pinned and device memory; in one piece, if these are all `count` of the arrays."""
+        ends = (self._memory, self._pinned) if inwards else (self._pinned, self._memory)
+        if spans and len(spans) == count:
+            spans = [(spans[0][0], sum(spans[-1]) - spans[0][0])]
         for offset, nbytes in spans:
-            ends = (memory.address + offset for memory in (self._memory, self._pinned))
-            call(driver.cuMemcpyHtoDAsync, *ends, nbytes, self._stream.handle)
+            call(driver.cuMemcpyAsync, ends[0].address + offset, ends[1].address + offset, nbytes, stream)
+
+    def _upload(self, number: int, inputs: Sequence[Tensor], sizes: Sizes, stream: Any) -> _Binding:
+        """What a loop's body read in the last trip, and is given again, is still on the device."""
+        bound, spans = self.binding(number, sizes), []
+        before = self._uploaded[1] if self._uploaded and self._uploaded[0] is bound else [None] * len(inputs)
         self._uploaded = None
+        for position, (block, offset) in bound.inputs.items():
+            array, place = inputs[position], self._memory.address + offset
+            if isinstance(array, DeviceArray) and array.address % _ALIGNMENT:
+                call(driver.cuMemcpyAsync, place, array.address, array.nbytes, stream)
+            elif isinstance(array, DeviceArray):
+                place = array.address or place
+            elif array is not before[position]:
+                self._pinned.bytes[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+                spans.append((offset, array.nbytes))
+            bound.point(block, place)
+        self._exchange(spans, len(bound.inputs), True, stream)
         return bound
 
-    def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-        with self._executor.device.entered():
-            bound = self._upload(number, inputs, sizes)
-            bound.graph.launch()
-            ends = (memory.address + bound.input_bytes for memory in (self._pinned, self._memory))
-            call(driver.cuMemcpyDtoHAsync, *ends, bound.result_bytes, self._stream.handle)
-            self._stream.wait()
+    def run(
+        self, number: int, inputs: Sequence[Array], sizes: Sizes, placement: Placement | None = None
+    ) -> list[Array]:
+        stream = placement.stream if placement else self.stream
+        with self.executor.device.entered():
+            try:
+                bound, results, spans = self._upload(number, inputs, sizes, stream), [], []
+                checks = len(self.plan.segments[number].checks)
+                for position, (block, offset, staged) in enumerate(bound.results):
+                    y = placement.into[position] if placement else None
+                    if not isinstance(y, DeviceArray) or y.address % _ALIGNMENT:
+                        is_wanted_there = isinstance(y, DeviceArray) or (
+                            y is None and placement and placement.on_device
+                        )
+                        y = (
+                            device.new_array(staged.shape, staged.dtype, stream)
+                            if is_wanted_there and position >= checks
+                            else None
+                        )
+                    bound.point(block, (y and y.address) or self._memory.address + offset)
+                    results.append(y)
+                    spans += [] if y else [(offset, staged.nbytes)]
+                bound.graph.launch(stream)
+                self._exchange(spans, len(results), False, stream)
+            finally:
+                call(driver.cuStreamSynchronize, stream)
         self._uploaded = (bound, inputs)
-        return [staged.copy() for staged in bound.results]
+        found: list[Any] = [y or staged.copy() for y, (_, _, staged) in zip(results, bound.results)]
+        return found
+
+    def _prepared(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> _Binding:
+        bound = self._upload(number, inputs, sizes, self.stream)
+        for block, offset, _ in bound.results:
+            bound.point(block, self._memory.address + offset)
+        return bound
 
     def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
-        with self._executor.device.entered():
-            return self._upload(number, inputs, sizes).graph.time(count)
+        with self.executor.device.entered():
+            return self._prepared(number, inputs, sizes).graph.time(count)
 
     def _pace(self, steps: Sequence[Step], bound: _Binding, sizes: Sizes) -> float:
-        return min(self._graph([*steps] * _REPEATS, bound.addresses, sizes).time(3)) / _REPEATS
+        graph = Graph(
+            self._stream,
+            lambda: self.executor.enqueue([*steps] * _REPEATS, bound.addresses, sizes, self._stream),
+        )
+        return min(graph.time(3)) / _REPEATS
 
     def pace(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> float:
-        with self._executor.device.entered():
-            return self._pace(self.plan.segments[number].steps, self._upload(number, inputs, sizes), sizes)
+        with self.executor.device.entered():
+            return self._pace(self.plan.segments[number].steps, self._prepared(number, inputs, sizes), sizes)
 
     def profile(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[float]:
-        with self._executor.device.entered():
-            bound = self._upload(number, inputs, sizes)
+        with self.executor.device.entered():
+            bound = self._prepared(number, inputs, sizes)
             return [self._pace([step], bound, sizes) for step in self.plan.segments[number].steps]

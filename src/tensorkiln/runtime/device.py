@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,8 +20,11 @@ import numpy as np
 from cuda.bindings import driver
 
 from tensorkiln.errors import Error
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.types import Array, DType
 from tensorkiln.runtime import gpu
+from tensorkiln.runtime.dlpack import LEGACY_STREAM, DeviceArray, Tensor
+
+_POOLED_BYTES = 2**28
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -39,6 +43,7 @@ class Device:
     shared_bytes: int
     multiprocessors: int
     context: Any
+    has_pool: bool
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -86,7 +91,14 @@ def current() -> Device:
             )
         )
 
+    # Memory for results stays in the pool when it is freed, or each call would get it from the system again.
+    pool = call(driver.cuDeviceGetDefaultMemPool, device) if attribute("MEMORY_POOLS_SUPPORTED") else None
+    if pool:
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        kept = max(int(call(driver.cuMemPoolGetAttribute, pool, threshold)), _POOLED_BYTES)
+        call(driver.cuMemPoolSetAttribute, pool, threshold, driver.cuuint64_t(kept))
     return Device(
+        has_pool=bool(pool),
         name=call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -101,6 +113,45 @@ class Memory:
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.address = nbytes, int(call(driver.cuMemAlloc, max(nbytes, 1)))
         current().release_with(self, driver.cuMemFree, self.address)
+
+
+class _Pooled:
+    """For a result. Once it `is_shared`, work on any stream may be reading it when it is let go."""
+
+    def __init__(self, nbytes: int, stream: int) -> None:
+        self.address, self.is_shared = int(call(driver.cuMemAllocAsync, max(nbytes, 1), stream)), False
+        self._device = current()
+
+    def __del__(self) -> None:
+        with suppress(Exception), self._device.entered():  # At exit, anything may be gone already.
+            if self.is_shared:
+                driver.cuCtxSynchronize()
+            driver.cuMemFreeAsync(self.address, LEGACY_STREAM)
+
+
+def new_array(shape: tuple[int, ...], dtype: DType, stream: int | None = None) -> DeviceArray:
+    """With a `stream`, it is for work on that stream, and is quicker to get."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = _Pooled(nbytes, stream) if stream and current().has_pool else Memory(nbytes)
+    return DeviceArray(memory.address, shape, dtype, memory)
+
+
+def address_of(array: Tensor) -> int:
+    return array.address if isinstance(array, DeviceArray) else int(array.ctypes.data)
+
+
+def copy(destination: Tensor, source: Tensor) -> None:
+    """Between contiguous arrays anywhere, after what is on the default stream."""
+    with current().entered():
+        if source.nbytes:
+            call(
+                driver.cuMemcpyAsync,
+                address_of(destination),
+                address_of(source),
+                source.nbytes,
+                LEGACY_STREAM,
+            )
+        call(driver.cuStreamSynchronize, LEGACY_STREAM)
 
 
 class PinnedMemory:
@@ -120,6 +171,10 @@ class Stream:
     def wait(self) -> None:
         call(driver.cuStreamSynchronize, self.handle)
 
+    def last_node(self) -> Any:
+        """While it is being captured."""
+        return driver.cuStreamGetCaptureInfo(self.handle)[4][0]
+
 
 class Graph:
     """What `enqueue` puts on the stream, captured to be replayed with one call."""
@@ -135,12 +190,17 @@ class Graph:
             enqueue()
         finally:
             captured = call(driver.cuStreamEndCapture, stream.handle)
+        # Its nodes are named by those of the graph that was captured.
+        current().release_with(self, driver.cuGraphDestroy, captured)
         self._handle = call(driver.cuGraphInstantiate, captured, 0)
-        call(driver.cuGraphDestroy, captured)
         current().release_with(self, driver.cuGraphExecDestroy, self._handle)
 
-    def launch(self) -> None:
-        call(driver.cuGraphLaunch, self._handle, self._stream.handle)
+    def launch(self, stream: int | None = None) -> None:
+        call(driver.cuGraphLaunch, self._handle, stream or self._stream.handle)
+
+    def update(self, node: Any, parameters: Any) -> None:
+        """Of one kernel, for later launches."""
+        call(driver.cuGraphExecKernelNodeSetParams, self._handle, node, parameters)
 
     def time(self, count: int) -> list[float]:
         """Seconds on the device for each of `count` replays. One more before them hides the host's delay."""

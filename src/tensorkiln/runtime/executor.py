@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from tensorkiln.errors import Error
+from tensorkiln.errors import Error, RangeError
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime import gpu
-from tensorkiln.runtime.plan import FLAG_SPACING, Plan, Program, Segment, Step
+from tensorkiln.runtime.dlpack import Tensor
+from tensorkiln.runtime.plan import FLAG_SPACING, Program, Segment, Step
+from tensorkiln.runtime.recipes import to_replay
 
 K = TypeVar("K")
 B = TypeVar("B")
@@ -27,8 +30,17 @@ def remember(cache: dict[K, B], key: K, value: B) -> B:
     return cache.setdefault(key, value)
 
 
-def flag_bytes(plan: Plan) -> int:
-    return FLAG_SPACING * max((len(segment.alarms) for segment in plan.segments), default=0)
+class Placement(NamedTuple):
+    """Where a run's results go: `into` given arrays, and the others to new ones, on the device or the host."""
+
+    into: Sequence[Any]
+    on_device: bool
+    stream: int | None
+
+
+def _first_raised(flags: Array) -> int | None:
+    place = flags.tobytes().find(1)
+    return None if place < 0 else place // FLAG_SPACING
 
 
 class Context(ABC, Generic[B]):
@@ -37,12 +49,40 @@ class Context(ABC, Generic[B]):
     Each method takes the number of a segment, its inputs, and the values of the symbols.
     """
 
-    def __init__(self, plan: Plan, flags: Array) -> None:
-        """`flags` is host memory, of `flag_bytes(plan)`, that kernels can write."""
-        self.plan, self.flags = plan, flags
+    #: The handle of its CUDA stream.
+    stream: int | None = None
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self.plan = executor, executor.plan
+        count = max((len(segment.alarms) for segment in self.plan.segments), default=0)
+        self._flag_memory, self.flags = executor.flags(count)
         self._is_needed: Callable[[Step], bool] = lambda step: True
-        self._names = [[symbol.name for symbol in segment.symbols] for segment in plan.segments]
-        self._bound: list[dict[tuple[int, ...], B]] = [{} for _ in plan.segments]
+        self._names = [[symbol.name for symbol in segment.symbols] for segment in self.plan.segments]
+        self._bound: list[dict[tuple[int, ...], B]] = [{} for _ in self.plan.segments]
+
+    def adopt(self, executor: Executor) -> None:
+        """Goes over to other weights for the same plan."""
+        self.unbind()
+        self.executor = executor
+
+    def checked_run(
+        self,
+        number: int,
+        inputs: list[Array],
+        sizes: Sizes,
+        watchful: bool = True,
+        placement: Placement | None = None,
+    ) -> list[Array]:
+        """Its outputs, then its taps. Unless it is `watchful`, a tensor may leave its range."""
+        segment = self.plan.segments[number]
+        if segment.alarms:
+            self.flags.fill(0)  # A run that was interrupted or timed may have left one.
+        results = self.run(number, inputs, sizes, placement)
+        for check in segment.checks:
+            check.verify(results.pop(0).item(), sizes)
+        if watchful and segment.alarms and (flag := _first_raised(self.flags)) is not None:
+            raise RangeError(segment.alarms[flag])
+        return results
 
     def binding(self, number: int, sizes: Sizes) -> B:
         key, cache = tuple([sizes[name] for name in self._names[number]]), self._bound[number]
@@ -58,10 +98,6 @@ class Context(ABC, Generic[B]):
         blocks = self.plan.numbers("flag", within=segment)
         return {n: self.flags.ctypes.data + FLAG_SPACING * self.plan.blocks[n].number for n in blocks}
 
-    def raised_flag(self) -> int | None:
-        place = self.flags.tobytes().find(1)
-        return None if place < 0 else place // FLAG_SPACING
-
     def restrict(self, is_needed: Callable[[Step], bool]) -> None:
         """From now on, runs only these of the plan's steps."""
         self._is_needed = is_needed
@@ -75,12 +111,17 @@ class Context(ABC, Generic[B]):
     def finish(self) -> None:
         """Ends an inference, after which the caller may change the arrays that it was given."""
 
+    def wait(self, stream: int | None) -> None:
+        """Until all that is on a CUDA stream is done."""
+
     @abstractmethod
     def bind(self, segment: Segment, sizes: Sizes) -> B: ...
 
     @abstractmethod
-    def run(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[Array]:
-        """New arrays with the results of the index checks, then the outputs and the taps."""
+    def run(
+        self, number: int, inputs: Sequence[Array], sizes: Sizes, placement: Placement | None = None
+    ) -> list[Array]:
+        """Arrays with the results of the index checks, then the outputs and the taps."""
 
     @abstractmethod
     def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
@@ -95,12 +136,91 @@ class Context(ABC, Generic[B]):
         """Seconds for each step of one run."""
 
 
+class Memory(Protocol):
+    @property
+    def address(self) -> int: ...
+
+
 class Executor(ABC):
+    """Loaded code, and one set of weights. `addresses` are those of the fixed blocks that inference reads."""
+
+    def __init__(self, program: Program) -> None:
+        self.plan = plan = program.plan
+        fixed = set(plan.numbers("weight", "derived"))
+        self._kept = fixed.intersection(block for step in plan.steps for block in step.reads)
+        self.addresses: dict[int, int] = {}
+        self._owners: dict[int, object] = {}
+        self._derive(program, plan.setup, plan.numbers("weight"))
+
+    def refitted(self, program: Program, names: Collection[str]) -> Self:
+        """One for a program that differs only in these weights. It shares all that does not depend on them."""
+        blocks = self.plan.blocks
+        changed = {n for n in self.plan.numbers("weight") if program.weights[blocks[n].number][0] in names}
+        new = copy.copy(self)
+        new._derive(program, to_replay(self.plan, changed, self._kept), changed)
+        return new
+
+    def _derive(self, program: Program, steps: Sequence[Step], changed: Collection[int]) -> None:
+        """Places the changed weights, and runs these recipes into new memory."""
+        plan, is_first = self.plan, not self.addresses
+        touched = {*changed, *(block for step in steps for block in step.reads + step.writes)}
+        written = {*changed, *(block for step in steps for block in step.writes)}
+        flags = {block for block in touched if plan.blocks[block].kind == "flag"}
+        sources = {
+            n: program.weights[plan.blocks[n].number][1] for n in touched if plan.blocks[n].kind == "weight"
+        }
+        addresses, owners = dict(self.addresses), dict(self._owners)
+        for block, source in sources.items():
+            if (address := self.address_of(source)) is not None:
+                addresses[block], owners[block] = address, source
+        in_place = {block for block in sources if owners.get(block) is sources[block]}
+        lasting, passing = (
+            sorted((written & self._kept) - in_place),
+            sorted(touched - self._kept - flags - in_place),
+        )
+        # What a refit makes gets memory of its own, so that the next one can free it piece by piece.
+        for group in (passing, *([lasting] if is_first else [[block] for block in lasting])):
+            offsets, nbytes = plan.layout(group, {})
+            memory = self.allocate(nbytes)
+            addresses |= {block: memory.address + offset for block, offset in offsets.items()}
+            owners |= dict.fromkeys(group, memory)
+        _memory, raised = self.flags(len(plan.setup_alarms))
+        raised.fill(0)
+        addresses |= {block: raised.ctypes.data + FLAG_SPACING * plan.blocks[block].number for block in flags}
+        self.run_recipes(
+            {block: sources[block] for block in (*lasting, *passing) if block in sources}, steps, addresses
+        )
+        if (flag := _first_raised(raised)) is not None:
+            raise RangeError(plan.setup_alarms[flag])
+        self.addresses = {block: addresses[block] for block in self._kept}
+        self._owners = {block: owners[block] for block in self._kept}
+
     @abstractmethod
     def context(self) -> Context[Any]: ...
 
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
 
-def executor_for(program: Program) -> Executor:
+    @abstractmethod
+    def flags(self, count: int) -> tuple[object, Array]:
+        """Host memory that kernels can write, and what keeps it alive."""
+
+    @abstractmethod
+    def address_of(self, weight: Tensor) -> int | None:
+        """If kernels can read it where it is."""
+
+    @abstractmethod
+    def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
+        """A copy, which stays on the device if it is there and can be used there."""
+
+    @abstractmethod
+    def run_recipes(
+        self, uploads: Mapping[int, Tensor], steps: Sequence[Step], addresses: Mapping[int, int]
+    ) -> None:
+        """Copies weights to their blocks, runs the steps, and waits for them."""
+
+
+def executor_for(program: Program, threads: int | None = None) -> Executor:
     """Loads the code and runs the weight recipes. Only the libraries of the program's target are imported."""
     try:
         if program.plan.target.startswith("cuda"):
@@ -110,6 +230,6 @@ def executor_for(program: Program) -> Executor:
             return CudaExecutor(program)
         from tensorkiln.runtime.cpu import CpuExecutor
 
-        return CpuExecutor(program)
+        return CpuExecutor(program, threads)
     except MemoryError as error:
         raise Error(f"out of memory while loading the engine: {error}") from error

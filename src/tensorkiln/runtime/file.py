@@ -1,19 +1,21 @@
-"""The engine file.
+"""The engine file. docs/engines.md gives the format.
 
-    magic (8 bytes), format version (u32), CRC-32 of all that follows (u32), file size (u64), header size (u64)
-    header: the program as JSON, with each blob as its offset and size after the header
-    blobs: machine code and weights, each aligned
-
-Numbers are little-endian. The weights are the model's own, and are memory-mapped when the file is read.
+Its blueprint and its weights are enough to build the engine again, and every release reads them. The compiled
+part is read only by the runtime that wrote it.
 """
 
 import dataclasses
+import hashlib
 import json
-import mmap
+import os
 import struct
 import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,7 +23,9 @@ from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, replacing
 from tensorkiln.ir import dims, flow, types
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
-from tensorkiln.runtime.plan import Block, Code, Plan, Program, Segment, Step, aligned
+from tensorkiln.ir.types import Array
+from tensorkiln.runtime.blueprint import Blueprint, WeightSpec, checksum
+from tensorkiln.runtime.plan import ALIGNMENT, Block, Code, Plan, Program, Segment, Step, aligned
 
 MAGIC = b"\x89TKILN\r\n"
 VERSION = 1
@@ -29,31 +33,75 @@ VERSION = 1
 _PREFIX = struct.Struct("<8sII")
 _SIZES = struct.Struct("<QQ")
 _HEADER_START = _PREFIX.size + _SIZES.size
+#: The checksum is taken over pieces of this size, so that several threads can read and check them.
+_PIECE = 2**23
 _RECORDS = {
     kind.__name__: kind
     for kind in (
-        *(Program, Plan, Segment, Block, Step, Code, Signature, TensorSpec, Requirement, IndexCheck),
+        *(
+            Blueprint,
+            WeightSpec,
+            Plan,
+            Segment,
+            Block,
+            Step,
+            Code,
+            Signature,
+            TensorSpec,
+            Requirement,
+            IndexCheck,
+        ),
         *(flow.Body, flow.Tap, flow.Run, flow.Read, flow.Let, flow.Measure, flow.Host, flow.If, flow.Loop),
     )
 }
 
 
-def write(program: Program, path: PathLike) -> None:
-    blobs: list[Any] = []
-    end = 0
+@dataclass(frozen=True)
+class Stored:
+    """A stripped file has None for the model's weights. `compiled` is None if another runtime wrote it."""
 
-    def blob(data: Any) -> list[int]:
-        nonlocal end
-        start, end = end, end + aligned(len(data))
-        blobs.extend([data, bytes(end - start - len(data))])
+    blueprint: Blueprint
+    weights: tuple[tuple[str, Array | None], ...]
+    compiled: tuple[Plan, tuple[Code, ...], Code | None] | None
+    identity: str
+
+    def program(self) -> Program:
+        assert self.compiled is not None and not self.is_stripped
+        plan, code, driver = self.compiled
+        return Program(plan, code, self.weights, driver, self.blueprint)
+
+    @property
+    def is_stripped(self) -> bool:
+        return any(array is None for _, array in self.weights)
+
+
+@cache
+def _runtime_digest() -> str:
+    """Changes with the code that gives a compiled plan its meaning."""
+    package = Path(__file__).parent.parent
+    shared = (package / "ir" / f"{name}.py" for name in ("dims", "flow", "host", "signature"))
+    sources = (path.read_bytes() for path in (*sorted((package / "runtime").glob("*.py")), *shared))
+    return hashlib.blake2b(b"".join(sources), digest_size=8).hexdigest()
+
+
+class _Encoder:
+    """JSON, in which bytes and arrays are places among the blobs."""
+
+    def __init__(self) -> None:
+        self.blobs: list[Any] = []
+        self.size = 0
+
+    def _place(self, data: Any) -> list[int]:
+        start, self.size = self.size, self.size + aligned(len(data))
+        self.blobs += [data, bytes(self.size - start - len(data))]
         return [start, len(data)]
 
-    def encode(value: Any) -> dict[str, Any]:
+    def _record(self, value: Any) -> dict[str, Any]:
         match value:
             case bytes():
-                return {"is": "bytes", "at": blob(value)}
+                return {"is": "bytes", "at": self._place(zlib.compress(value, 3))}
             case np.ndarray():
-                at = blob(value.reshape(-1).view(np.uint8))
+                at = self._place(value.reshape(-1).view(np.uint8))
                 return {"is": "array", "dtype": value.dtype, "shape": value.shape, "at": at}
             case np.dtype():
                 return {"is": "dtype", "name": value.name}
@@ -67,58 +115,21 @@ def write(program: Program, path: PathLike) -> None:
             f.name: getattr(value, f.name) for f in dataclasses.fields(value)
         }
 
-    text = json.dumps(program, default=encode, separators=(",", ":")).encode()
-    header = text.ljust(aligned(_HEADER_START + len(text)) - _HEADER_START)
-    parts = [_SIZES.pack(_HEADER_START + len(header) + end, len(header)), header, *blobs]
-    checksum = 0
-    for part in parts:
-        checksum = zlib.crc32(part, checksum)
-    with replacing(path) as file:
-        file.writelines([_PREFIX.pack(MAGIC, VERSION, checksum), *parts])
+    def __call__(self, value: Any) -> bytes:
+        return json.dumps(value, default=self._record, separators=(",", ":")).encode()
 
 
-def is_engine(path: PathLike) -> bool:
-    """Engines are known by their content, whatever their extension."""
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
-
-
-def read(path: PathLike) -> Program:
-    try:
-        with Path(path).open("rb") as file:
-            if file.read(len(MAGIC)) != MAGIC:
-                raise Error(
-                    f"{path} is not a tensorkiln engine\nMake one with: tensorkiln build MODEL.onnx -o FILE"
-                )
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}\nGive the path of an engine file.") from error
-    damaged = Error(f"{path} is truncated or damaged\nCopy it again, or rebuild it from the model.")
-    if len(content) < _HEADER_START:
-        raise damaged
-    (_, version, checksum), (size, header_size) = (
-        _PREFIX.unpack_from(content),
-        _SIZES.unpack_from(content, _PREFIX.size),
-    )
-    if version != VERSION:
-        raise Error(
-            f"{path} has format version {version}, and this release reads {VERSION}\nUpgrade tensorkiln."
-        )
-    if size != len(content) or checksum != zlib.crc32(content[_PREFIX.size :]):
-        raise damaged
-    blobs = content[_HEADER_START + header_size :]
-
-    def decode(record: dict[str, Any]) -> Any:
-        kind, fields = record.pop("is"), {name: _frozen(value) for name, value in record.items()}
-        data = blobs[fields["at"][0] : sum(fields["at"])] if "at" in fields else b""
+def _decoded(text: bytes, blobs: Array) -> Any:
+    def record(given: dict[str, Any]) -> Any:
+        kind, fields = given.pop("is", None), {name: _frozen(value) for name, value in given.items()}
+        data = blobs[fields["at"][0] : sum(fields["at"])] if "at" in fields else blobs[:0]
         match kind:
+            case None:
+                return fields
             case "bytes":
-                return bytes(data)
+                return zlib.decompress(data.data)
             case "array":
-                return np.frombuffer(data, fields["dtype"]).reshape(fields["shape"])
+                return data.view(fields["dtype"]).reshape(fields["shape"])
             case "dtype":
                 return types.named(fields["name"])
             case "sum":
@@ -129,11 +140,121 @@ def read(path: PathLike) -> Program:
                 return dims.Call(*fields["of"])
         return _RECORDS[kind](**fields)
 
-    program: Program = json.loads(
-        bytes(content[_HEADER_START : _HEADER_START + header_size]), object_hook=decode
-    )
-    return program
+    return _frozen(json.loads(text, object_hook=record))
 
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _combined(checksums: Sequence[int]) -> int:
+    return zlib.crc32(struct.pack(f"<{len(checksums)}I", *checksums))
+
+
+def _checksum_of(parts: Sequence[Any]) -> int:
+    checksums, room = [0], _PIECE
+    for part in parts:
+        view = memoryview(part)
+        while len(view):
+            if not room:
+                checksums, room = [*checksums, 0], _PIECE
+            piece, view = view[:room], view[room:]
+            checksums[-1], room = zlib.crc32(piece, checksums[-1]), room - len(piece)
+    return _combined(checksums)
+
+
+def write(program: Program, path: PathLike, strip: bool = False) -> None:
+    blueprint, encode = program.blueprint, _Encoder()
+    assert blueprint is not None
+    weights: list[tuple[str, Array | None]] = [(name, np.asarray(array)) for name, array in program.weights]
+    if strip:
+        gone = {name: x for name, x in weights if name in blueprint.by_name and x is not None}
+        specs = (
+            dataclasses.replace(s, checksum=checksum(gone[s.name])) if s.name in gone else s
+            for s in blueprint.weights
+        )
+        blueprint = dataclasses.replace(blueprint, weights=tuple(specs))
+        weights = [(name, None if name in gone else array) for name, array in weights]
+    compiled = encode([program.plan, program.code, program.driver])
+    text = encode(
+        {"blueprint": blueprint, "weights": weights, "runtime": _runtime_digest(), "compiled": compiled}
+    )
+    header = text.ljust(aligned(_HEADER_START + len(text)) - _HEADER_START)
+    parts = [_SIZES.pack(_HEADER_START + len(header) + encode.size, len(header)), header, *encode.blobs]
+    with replacing(path) as file:
+        file.writelines([_PREFIX.pack(MAGIC, VERSION, _checksum_of(parts)), *parts])
+
+
+def is_engine(path: PathLike) -> bool:
+    """Engines are known by their content, whatever their extension. TensorRT's count, to be refused by name."""
+    try:
+        with Path(path).open("rb") as file:
+            return (start := file.read(len(MAGIC))) == MAGIC or _is_tensorrts(file, start)
+    except OSError:
+        return False
+
+
+def _is_tensorrts(file: BinaryIO, start: bytes) -> bool:
+    # Ultralytics puts the length of some JSON, and that JSON, before the plan.
+    if start[4:6] == b'{"':
+        file.seek(4 + int.from_bytes(start[:4], "little"))
+        start = file.read(4)
+    return start[:4] in (b"ftrt", b"ptrt")
+
+
+def _checked_copy(file: BinaryIO, size: int) -> tuple[Array, int]:
+    """The file is copied and not mapped, so that nothing that happens to it later can reach the engine."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    content = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+    def load(start: int) -> int:
+        piece = content[start : start + _PIECE].data
+        return zlib.crc32(piece[: os.preadv(file.fileno(), [piece], start)])
+
+    starts = range(_PREFIX.size, size, _PIECE)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
+        spread: Callable[..., Any] = pool.map if len(starts) > 1 else map
+        return content, _combined(list(spread(load, starts)))
+
+
+def read(path: PathLike) -> Stored:
+    damaged = Error(f"{path} is truncated or damaged\nCopy it again, or rebuild it from the model.")
+    try:
+        with Path(path).open("rb") as file:
+            if not (start := file.read(_HEADER_START)).startswith(MAGIC):
+                kind = (
+                    "is a TensorRT plan, which only TensorRT can run"
+                    if _is_tensorrts(file, start)
+                    else "is not a tensorkiln engine"
+                )
+                raise Error(
+                    f"{path} {kind}\nBuild one from the ONNX model: tensorkiln build MODEL.onnx -o FILE"
+                )
+            if len(start) < _HEADER_START:
+                raise damaged
+            (_, version, expected), (size, header_size) = (
+                _PREFIX.unpack_from(start),
+                _SIZES.unpack_from(start, _PREFIX.size),
+            )
+            if version != VERSION:
+                raise Error(
+                    f"{path} has format version {version}, and this release reads {VERSION}\nUpgrade tensorkiln."
+                )
+            if size != os.fstat(file.fileno()).st_size:
+                raise damaged
+            content, found = _checked_copy(file, size)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}\nGive the path of an engine file.") from error
+    except MemoryError as error:
+        raise Error(f"out of memory while reading {path}") from error
+    if found != expected:
+        raise damaged
+    blobs = content[_HEADER_START + header_size :]
+    header = _decoded(text := content[_HEADER_START : _HEADER_START + header_size].tobytes(), blobs)
+    compiled = _decoded(header["compiled"], blobs) if header["runtime"] == _runtime_digest() else None
+    return Stored(
+        header["blueprint"],
+        header["weights"],
+        compiled,
+        f"{found:08x}{hashlib.blake2b(text, digest_size=12).hexdigest()}",
+    )

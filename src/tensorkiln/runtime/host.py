@@ -12,6 +12,7 @@ from tensorkiln.errors import Error
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+#: Best first.
 _REQUIRED = {
     "avx512bf16": (*_AVX512, "avx512vnni", "avx512bf16"),
     "avx512vnni": (*_AVX512, "avx512vnni"),
@@ -23,9 +24,23 @@ _REQUIRED = {
 
 
 @cache
+def _features() -> frozenset[str]:
+    return frozenset(name for name, is_present in binding.get_host_cpu_features().items() if is_present)
+
+
 def missing_features(isa: str) -> list[str]:
-    present = binding.get_host_cpu_features()
-    return [feature for feature in _REQUIRED.get(isa, (isa,)) if not present.get(feature)]
+    """TENSORKILN_MAX_ISA names an instruction set beyond which this CPU is taken to have nothing."""
+    if (limit := os.environ.get("TENSORKILN_MAX_ISA")) and limit not in _REQUIRED:
+        raise Error(f"TENSORKILN_MAX_ISA must be one of {', '.join(_REQUIRED)}, not {limit!r}")
+    usable = _features().intersection(_REQUIRED[limit]) if limit else _features()
+    return [feature for feature in _REQUIRED.get(isa, (isa,)) if feature not in usable]
+
+
+def best_isa() -> str:
+    for isa in _REQUIRED:
+        if not missing_features(isa):
+            return isa
+    raise Error("this CPU is not supported: it needs AVX2 with FMA, or 64-bit Arm")
 
 
 def _quota() -> float:

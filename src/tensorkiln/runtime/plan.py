@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim, Sizes, Symbol
 from tensorkiln.ir.flow import Body
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
-from tensorkiln.ir.types import I64, Array, DType
+from tensorkiln.ir.types import I64, DType
+from tensorkiln.runtime.blueprint import Blueprint
 
 #: input, result: the arrays that a segment takes and gives.
 #: weight: stored in the engine file. derived: made from weights by the setup steps, and kept.
@@ -48,7 +49,7 @@ class Step:
 
     A step depends on the earlier ones that touch a block which either of them writes. `tasks` is the number
     of independent pieces of work, and `work` a rough count of the operations in all of them. `why` says what
-    chose its `precision`.
+    chose its `precision`. In the setup, `tensors` numbers what the blocks hold.
     """
 
     code: int
@@ -61,6 +62,7 @@ class Step:
     nodes: tuple[tuple[str, str], ...]
     precision: str
     why: str
+    tensors: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,9 @@ class Segment:
 class Plan:
     """`setup` runs once, when the engine is loaded. `body` is an inference; its runs number `segments`.
 
-    `precision` names the types that were permitted, and `precision_plan` is the text of what was chosen.
-    With `invented_ranges`, 8-bit layers were calibrated on generated inputs. `taps` has each tapped
-    tensor's name with the type that the kernels hold it in, or nothing if it is computed on the side. `shapes`
-    and `tactics` are what it takes, with the model, to build the same engine again.
+    `setup_alarms` has the message for each flag of the setup. `taps` has each tapped tensor's name with the
+    type that the kernels hold it in, or nothing if it is computed on the side. `tactics` are digests by which
+    the same kernels can be chosen again.
     """
 
     target: str
@@ -102,11 +103,8 @@ class Plan:
     setup: tuple[Step, ...]
     segments: tuple[Segment, ...]
     body: Body[int]
-    precision: str = "fp32"
-    precision_plan: str = ""
-    invented_ranges: bool = False
+    setup_alarms: tuple[str, ...] = ()
     taps: tuple[tuple[str, str], ...] = ()
-    shapes: str = "[]"
     tactics: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -129,16 +127,13 @@ class Plan:
 
 @dataclass(frozen=True)
 class Program:
-    """All that an engine file holds. `driver` is the CPU's thread pool, which is generated code too.
-
-    `model` is the ONNX model, without the data of the `weights`.
-    """
+    """All that an engine file holds. `driver` is the CPU's thread pool, which is generated code too."""
 
     plan: Plan
     code: tuple[Code, ...]
-    weights: tuple[tuple[str, Array], ...]
+    weights: tuple[tuple[str, Any], ...]
     driver: Code | None
-    model: bytes = b""
+    blueprint: Blueprint | None = None
 
 
 def aligned(nbytes: int) -> int:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from llvmlite import binding
 
-from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
 
 #: Each counter has a cache line to itself.
@@ -64,14 +63,14 @@ class Library:
 class Pool:
     """Threads start with the first job that is worth sharing, sleep when idle, and last for the process."""
 
-    def __init__(self, driver: Code) -> None:
+    def __init__(self, driver: Code, threads: int) -> None:
         self._library = Library([driver])
         self._state = np.zeros(PoolField.SIZE, np.int64)
         self.address = self._state.ctypes.data
         self.run: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(
             self._library.address("tensorkiln_run")
         )
-        self.threads = host.thread_count()
+        self.threads = threads
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         # The threads run this object's code until the process ends, which is after Python has shut down.
@@ -94,9 +93,9 @@ class Pool:
                 self.started = True
 
 
-_pools: dict[Code, Pool] = {}
+_pools: dict[tuple[Code, int], Pool] = {}
 
 
-def shared_pool(driver: Code) -> Pool:
-    """Engines share one pool, so that their idle threads never compete for cores."""
-    return _pools.get(driver) or _pools.setdefault(driver, Pool(driver))
+def shared_pool(driver: Code, threads: int) -> Pool:
+    """Engines with one count of threads share a pool, so that their idle threads never compete for cores."""
+    return _pools.get((driver, threads)) or _pools.setdefault((driver, threads), Pool(driver, threads))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -72,11 +72,8 @@ class Linker:
         first, used = len(self._blocks), {tensor for use in uses for tensor in use.tensors}
         own = {t: self._add("input", t, n) for n, t in enumerate(inputs) if t in used}
         own |= {t: self._add("result", t, n) for n, t in enumerate(results)}
-        written = ((t, b, use) for use in uses for t, b in zip(use.tensors, use.launch.stage.buffers))
-        flags = list(dict.fromkeys(t for t, buffer, use in written if buffer in use.launch.stage.flags))
-        own |= {t: self._add("flag", t, n) for n, t in enumerate(flags)}
-        alarms = tuple(flag.message if isinstance(flag, Watch) else "" for flag in flags)
-        steps = self._steps(uses, own, "scratch")
+        flags, alarms = self._flags(uses)
+        steps = self._steps(uses, own | flags, "scratch")
         sizes = [block.nbytes for block in self._blocks[first:]] + [check.extent for check in checks]
         sizes += [dim for spec in (*outputs, *taps) for dim in spec.shape]
         sizes += [symbol.dim for use in uses for symbol in use.launch.stage.symbols]
@@ -111,6 +108,13 @@ class Linker:
                 self._recipes.setdefault((launch.digest, *use.tensors), use)
             else:
                 yield use
+
+    def _flags(self, uses: Sequence[_Use]) -> tuple[dict[Tensor, int], tuple[str, ...]]:
+        """Their blocks and their messages."""
+        written = ((t, b, use) for use in uses for t, b in zip(use.tensors, use.launch.stage.buffers))
+        flags = list(dict.fromkeys(t for t, buffer, use in written if buffer in use.launch.stage.flags))
+        messages = tuple(flag.message if isinstance(flag, Watch) else "" for flag in flags)
+        return {t: self._add("flag", t, n) for n, t in enumerate(flags)}, messages
 
     def _add(self, kind: Kind, tensor: Tensor, number: int = 0) -> int:
         self._blocks.append(Block(kind, self._nbytes[tensor], number))
@@ -155,6 +159,10 @@ class Linker:
         recipes = list(self._recipes.values())
         for tensor in (tensor for use in recipes for tensor in use.tensors if tensor in self._weights):
             self._fix(tensor)
-        setup = self._steps(recipes, {}, "staging")
-        plan = Plan(target, signature, tuple(self._blocks), setup, tuple(self._segments), body)
+        (flags, alarms), numbers = self._flags(recipes), dict[Tensor, int]()
+        setup = tuple(
+            replace(step, tensors=tuple(numbers.setdefault(tensor, len(numbers)) for tensor in use.tensors))
+            for step, use in zip(self._steps(recipes, flags, "staging"), recipes)
+        )
+        plan = Plan(target, signature, tuple(self._blocks), setup, tuple(self._segments), body, alarms)
         return Program(plan, tuple(self._numbers), tuple(self._stored), driver)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from tensorkiln.errors import Error
@@ -36,7 +36,7 @@ class _Entry:
 
 
 class Tuner:
-    def __init__(self, target: Target, progress: Progress) -> None:
+    def __init__(self, target: Target, progress: Progress, preset: Mapping[str, str] | None = None) -> None:
         self.target, self.progress, self.device = target, progress, target.device
         self.toolchain, self.cache = target.toolchain, Cache()
         self.code: dict[str, Code] = {}
@@ -45,7 +45,7 @@ class Tuner:
         self._winners: dict[str, int] = {}
         #: Digests of the tactics by those of their stages: the latest choices, and those that must be made again.
         self.chosen: dict[str, str] = {}
-        self.preset: dict[str, str] = {}
+        self.preset = preset or {}
 
     def enter(self, kernels: Sequence[Kernel], requirements: Sequence[Requirement]) -> None:
         """Kernels are only ever run at sizes that meet their requirements, which keep their reads in bounds."""

@@ -41,10 +41,8 @@ class Cpu:
     def named(cls, name: str | None) -> Cpu:
         """The given instruction set, or the best one that this machine has."""
         for isa in ISAS:
-            if isa.name == name or (name is None and not host.missing_features(isa.name)):
+            if isa.name == (name or host.best_isa()):
                 return cls(isa)
-        if name is None:
-            raise Error("this CPU is not supported: it needs AVX2 with FMA, or 64-bit Arm")
         raise Error(
             f"unknown target 'cpu:{name}'\nChoose from {', '.join(f'cpu:{isa.name}' for isa in ISAS)}."
         )

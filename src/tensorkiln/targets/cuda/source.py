@@ -42,7 +42,13 @@ def compile_source(source: Source, capability: int) -> Code:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        triton.knobs.cache.scope(),
+        triton.knobs.compilation.scope(),
+    ):
+        # Line numbers would bring the folder's random name into the code.
+        triton.knobs.compilation.disable_line_info = True
         triton.knobs.cache.dir = folder  # The result goes to our own cache.
         kernel, constants = source.load(Path(folder))
         signature = {"args": source.argument_types} | dict.fromkeys(constants, "constexpr")
