@@ -10,6 +10,7 @@ import pytest
 from support import model
 
 import tensorkiln as tk
+from tensorkiln.runtime import file
 
 DEFINITIONS = """
 import numpy as np
