@@ -1,5 +1,6 @@
 """New weights for a built engine, and engines that are stripped of theirs."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from cases import CASES
 from support import assert_close, error_of, model, random_feeds, witness
 
 import tensorkiln as tk
@@ -82,6 +84,20 @@ def test_any_subset_is_taken_and_saved(engine, names, tmp_path):
     assert_close(engine.run(FEEDS), witness(edited, FEEDS))
     engine.save(tmp_path / "e")
     assert_close(tk.load(tmp_path / "e").run(FEEDS), witness(edited, FEEDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_no_rewrite_keeps_an_old_weight(name):
+    case, rng = CASES[name], np.random.default_rng(0)
+    engine, edited = tk.build(case.proto, "cpu", refittable=True), copy.deepcopy(case.proto)
+    for tensor in edited.graph.initializer:
+        if tensor.name in engine.weights and (x := onnx.numpy_helper.to_array(tensor)).dtype.kind == "f":
+            new = np.asarray(x * rng.uniform(0.8, 0.95, x.shape) + 0.01, x.dtype)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(new, tensor.name))
+    engine.refit(edited)
+    feeds = case.feeds()[0]
+    assert_close(engine.run(feeds), witness(edited, feeds), 1e-4)
 
 
 def test_refits_add_up(engine):
