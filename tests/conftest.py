@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tensorkiln.cli.main import main
 from tensorkiln.runtime import gpu
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -13,6 +14,15 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, status=0):
+        assert main(list(words)) == status
+        return "".join(capsys.readouterr())
+
+    return run
 
 
 def pytest_runtest_setup(item):

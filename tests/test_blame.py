@@ -16,7 +16,6 @@ from test_precision import CNN, TRANSFORMER, cancelling, samples, unseen
 
 import tensorkiln as tk
 from tensorkiln.accuracy.witness import Witness
-from tensorkiln.cli.main import main
 from tensorkiln.data.polygraphy import load_runs, save_runs
 from tensorkiln.frontend.source import read_model
 
@@ -26,15 +25,6 @@ rng = np.random.default_rng(0)
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        assert main(list(words)) == status
-        return "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

@@ -30,15 +30,6 @@ def in_a_folder_with_a_model(tmp_path, monkeypatch):
     np.savez("x.npz", x=X[:, 0])
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        assert main(list(words)) == status
-        return "".join(capsys.readouterr())
-
-    return run
-
-
 def polygraphy(array):
     np.save(content := io.BytesIO(), array)
     return {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}

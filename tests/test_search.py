@@ -33,15 +33,6 @@ def in_a_folder_with_a_model(tmp_path, monkeypatch):
     save_inputs(samples(FRAGILE, 9), "x.json")
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        assert main(list(words)) == status
-        return "".join(capsys.readouterr())
-
-    return run
-
-
 def narrow(path, precision):
     return {name for name, found in layers_of(tk.load(path)).items() if found == precision}
 

@@ -90,7 +90,7 @@ class Subject:
     @cached_property
     def config(self) -> BuildConfig:
         if self.saved:
-            return replace(self.build.config, max_error=self.args.max_error)
+            return self.build.config
         seen = (
             _shapes_of(feeds for _, feeds in labelled(self._data, self.model.input_names))
             if self._data

@@ -100,9 +100,6 @@ class CpuExecutor(Executor):
         assert isinstance(weight, np.ndarray)
         return int(weight.ctypes.data)
 
-    def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
-        return np.array(array, array.dtype.newbyteorder("="), order="C")
-
     def run_recipes(
         self, uploads: Mapping[int, Tensor], steps: Sequence[Step], addresses: Mapping[int, int]
     ) -> None:

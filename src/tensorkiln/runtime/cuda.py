@@ -97,7 +97,7 @@ class CudaExecutor(Executor):
 
     def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
         if isinstance(array, np.ndarray) and not on_device:
-            return np.array(array, array.dtype.newbyteorder("="), order="C")
+            return super().owned(array)
         with self.device.entered():
             device.copy(new := device.new_array(array.shape, array.dtype), array)
         return new

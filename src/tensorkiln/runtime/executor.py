@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+
 from tensorkiln.errors import Error, RangeError
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.types import Array
@@ -209,9 +211,9 @@ class Executor(ABC):
     def address_of(self, weight: Tensor) -> int | None:
         """If kernels can read it where it is."""
 
-    @abstractmethod
     def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
         """A copy, which stays on the device if it is there and can be used there."""
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
 
     @abstractmethod
     def run_recipes(
