@@ -33,8 +33,8 @@ class InterpretedCuda(Cuda):
     def toolchain(self):
         return secrets.token_hex()
 
-    def candidates(self, stage, sizes):
-        field = super().candidates(stage, sizes)
+    def candidates(self, stage, sizes, wide=False):
+        field = super().candidates(stage, sizes, wide)
         return [field[self.pick % len(field)]]
 
     def compile(self, launches):

@@ -10,8 +10,8 @@ from cases import CASES
 from support import model
 
 import tensorkiln as tk
-from tensorkiln.cli import flags
-from tensorkiln.cli.bench import percentile
+from tensorkiln.cli.bench_reports import percentile
+from tensorkiln.cli.flags import values as flags
 from tensorkiln.cli.main import main
 
 DIGITS = Path(__file__).parent.parent / "examples" / "digits"

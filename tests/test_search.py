@@ -161,7 +161,7 @@ def test_reduce_by_the_users_check(command, bad, mode):
     script = "import sys; sys.exit(b'Erf' in open('polygraphy_debug.onnx', 'rb').read())"
     command(*REDUCE, "--mode", mode, "--min-good", "good.onnx", "--check", sys.executable, "-c", script)
     assert [node.op_type for node in onnx.load("small.onnx").graph.node] == ["Erf"]
-    assert len(onnx.load("good.onnx").graph.node) > 3 and not list(Path().glob("polygraphy_debug*"))
+    assert len(onnx.load("good.onnx").graph.node) > 3 and not list(Path().glob("polygraphy_debug.*"))
 
 
 def test_reduce_a_model_that_only_onnx_runtime_reads(command):

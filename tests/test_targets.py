@@ -30,8 +30,8 @@ class LastChoiceCpu(Cpu):
 
     toolchain = "last choice"
 
-    def candidates(self, stage, sizes):
-        return super().candidates(stage, sizes)[-1:]
+    def candidates(self, stage, sizes, wide=False):
+        return super().candidates(stage, sizes, wide)[-1:]
 
 
 @every_case

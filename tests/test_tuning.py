@@ -78,8 +78,8 @@ class CpuWithWrongTactics(Cpu):
     toolchain = "some wrong"
     keeps_right_ones = True
 
-    def candidates(self, stage, sizes):
-        field = super().candidates(stage, sizes)
+    def candidates(self, stage, sizes, wide=False):
+        field = super().candidates(stage, sizes, wide)
         if isinstance(stage, Contraction):
             return [hasty(field[0]), *field[: self.keeps_right_ones]]
         return field

@@ -8,13 +8,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tensorkiln.config import DEFAULT_CALIBRATION, BuildConfig, Precision, Shapes
+from tensorkiln.config import DEFAULT_CALIBRATION, DEFAULT_LEVEL, BuildConfig, Precision, Shapes, Tuning
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike
 from tensorkiln.loading import load_program
+from tensorkiln.precision_plan import PrecisionPlan
 from tensorkiln.refitting import refitted
 from tensorkiln.runtime import engine as runtime
+from tensorkiln.runtime.file import label_of, read
 from tensorkiln.runtime.plan import Program
+from tensorkiln.timing_cache import TimingCache
 from tensorkiln.weight_files import read_weights
 
 if TYPE_CHECKING:
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
     from tensorkiln.frontend.source import ModelSource
     from tensorkiln.tuning.contest import Progress
     from tensorkiln.weight_files import WeightSource
+
+__all__ = ["Engine", "PrecisionPlan", "build", "export_quantized", "load"]
 
 
 class Engine(runtime.Engine):
@@ -61,6 +66,8 @@ def build(
     layer_precisions: Mapping[str, str] | None = None,
     calibration_method: str = DEFAULT_CALIBRATION,
     calibration_cache: PathLike | None = None,
+    optimization_level: int = DEFAULT_LEVEL,
+    timing_cache: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Engine:
     """Compiles an ONNX model.
@@ -81,10 +88,12 @@ def build(
     layer_precisions: a type for each node's name or pattern. A later entry overrides an earlier one.
     calibration_method: "minmax", "percentile", "entropy" or "mse".
     calibration_cache: a file in TensorRT's format, which is read if it exists and written if not.
+    optimization_level: from 0, which times no tactics, to 5, which times the most.
+    timing_cache: a file with the winning tactics, which is read if it exists and then written.
     progress: called with the name of a phase, how much of it is done, and how much there is.
     """
     from tensorkiln.building import Build
-    from tensorkiln.frontend.importer import import_model
+    from tensorkiln.frontend.importer import import_for
     from tensorkiln.frontend.source import read_model
     from tensorkiln.targets.choice import choose_target
 
@@ -93,11 +102,16 @@ def build(
     )
     if isinstance(taps, str) or not isinstance(taps, Collection) or not all(isinstance(x, str) for x in taps):
         raise Error("taps must be a list of tensor names or patterns")
-    config = replace(config, taps=tuple(taps), metric=metric, refittable=bool(refittable))
+    tuning = Tuning(
+        optimization_level, timings=TimingCache.load(timing_cache) if timing_cache else TimingCache()
+    )
+    config = replace(config, taps=tuple(taps), metric=metric, refittable=bool(refittable), tuning=tuning)
     threads = _checked_threads(threads)
     chosen = choose_target(config.target)
-    graph = import_model(read_model(model), config.profiles, config.refittable)
-    return Engine(Build(graph, chosen, config, data, progress).engine.program, threads)
+    program = Build(import_for(read_model(model), config), chosen, config, data, progress).engine.program
+    if timing_cache:
+        config.tuning.timings.save(timing_cache)
+    return Engine(program, threads)
 
 
 def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> None:
@@ -105,16 +119,17 @@ def export_quantized(model: ModelSource, plan: Precision, path: PathLike) -> Non
     from tensorkiln.building import Build
     from tensorkiln.frontend.importer import import_model
     from tensorkiln.frontend.source import read_model
-    from tensorkiln.precision.export import write_quantised
+    from tensorkiln.precision.export import quantised
+    from tensorkiln.surgeon.saving import save
     from tensorkiln.targets.choice import choose_target
 
     source = read_model(model)
     build = Build(import_model(source), choose_target("cpu"), BuildConfig.parse(None, plan, None))
-    write_quantised(source, build.graph, build.choices(), path)
+    save(quantised(source, build.graph, build.choices())[0], path, source=source)
 
 
 def load(
-    path: PathLike,
+    path: PathLike | bytes,
     weights: WeightSource | None = None,
     *,
     target: str | None = None,
@@ -122,7 +137,7 @@ def load(
     data: Data | None = None,
     keep_ranges: bool = False,
 ) -> Engine:
-    """Opens an engine file and makes it ready to run. It holds machine code: trust it as you would a program.
+    """Opens an engine file, or its bytes. It holds machine code: trust it as you would a program.
 
     An engine for other hardware, or from another release, is rebuilt once from itself.
 
@@ -134,14 +149,14 @@ def load(
     engine = opened(path, weights, target, _checked_threads(threads), data, keep_ranges)
     if engine.blueprint.invented_ranges:
         raise Error(
-            f"{path} was calibrated on generated inputs, so it is good for timing only\n"
+            f"{label_of(path)} was calibrated on generated inputs, so it is good for timing only\n"
             "Build it again with sample data, or with a calibration cache."
         )
     return engine
 
 
 def opened(
-    path: PathLike,
+    path: PathLike | bytes,
     weights: WeightSource | None,
     target: str | None,
     threads: int | None = None,
@@ -149,7 +164,7 @@ def opened(
     keep_ranges: bool = False,
 ) -> Engine:
     """As `load`, but it takes an engine with invented ranges too."""
-    program, new = load_program(path, weights, target)
+    program, new = load_program(read(path), weights, target)
     engine = Engine(program, threads)
     if new:
         engine.refit(new, data=data, keep_ranges=keep_ranges)

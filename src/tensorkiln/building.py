@@ -32,7 +32,7 @@ from tensorkiln.passes.precision import Choice
 from tensorkiln.precision import tensorrt_cache
 from tensorkiln.precision.layers import find_layers, multiply_adds
 from tensorkiln.precision.options import Chooser, pinned_nodes
-from tensorkiln.precision_plan import Calibration, PrecisionPlan, Setting
+from tensorkiln.precision_plan import Calibration, PrecisionPlan, Seen, Setting
 from tensorkiln.runtime.blueprint import Blueprint, WeightSpec, checksum
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.targets.base import Target
@@ -40,7 +40,7 @@ from tensorkiln.tuning.contest import Progress, Tuner
 from tensorkiln.variants import Variants
 
 #: How many inputs are generated when there are none; and how many are kept, for the verdict and for a metric.
-_INVENTED_SAMPLES, _KEPT_SAMPLES, _KEPT_FOR_A_METRIC = 9, 24, 300
+INVENTED_SAMPLES, _KEPT_SAMPLES, _KEPT_FOR_A_METRIC = 9, 24, 300
 
 
 def _silently(phase: str, done: int, total: int) -> None:
@@ -59,6 +59,7 @@ def _spec(constant: Constant, stored: Collection[str]) -> WeightSpec:
 
 class Build:
     """With `may_invent`, generated inputs stand in where 8-bit layers, or a `strategy`, need data and have none.
+    Those are the `stand_ins`, if any are given.
 
     `tactics` are those of an earlier plan, which its kernels get again.
     """
@@ -73,18 +74,20 @@ class Build:
         may_invent: bool = False,
         strategy: Strategy | None = None,
         tactics: Mapping[str, str] | None = None,
+        stand_ins: Iterable[Feeds] | None = None,
     ) -> None:
         self.graph, self.config, self._progress = graph, config, progress or _silently
         self.taps = graph.outline.select(config.taps, graph.inputs)
         self._strategy = strategy or Strategy(config.metric, measures_time="auto" in config.permitted)
-        self._tuner, self._pins = Tuner(target, self._progress, tactics), self._read_pins()
+        self._tuner, self._pins = Tuner(target, self._progress, tactics, config.tuning), self._read_pins()
         self.permitted = config.usable_types(target.name, target.abilities, data is not None or may_invent)
         self.variants = variants = Variants(graph, self._tuner, self._pins, config.refittable)
 
         self.calibration = config.plan.calibration if config.plan else None
         self._samples = Reservoir(_KEPT_FOR_A_METRIC if self._strategy.metric else _KEPT_SAMPLES)
         cache, is_cached = config.calibration_cache, self._read_cache(data is not None)
-        self._find_ranges(data, may_invent, strategy is not None)
+        self._find_ranges(data, may_invent, strategy is not None, stand_ins)
+        self._impose_ranges()
         is_checked = bool(self._samples.samples) and not graph.draws_random_numbers
         chooser = Chooser(
             target.abilities,
@@ -96,6 +99,8 @@ class Build:
             config.refittable,
         )
         variants.options = chooser.options(variants.layers)
+        if config.obeys:
+            chooser.check_pins(variants.layers, variants.options)
 
         self._tried: tuple[Levels, Engine] | None = None
         self.levels: Levels = (0,) * len(variants.layers)
@@ -118,7 +123,9 @@ class Build:
         ]
         pins += [(pattern, Setting(name, f"set for '{pattern}'")) for pattern, name in self.config.pins]
         products = {node for value in self.graph.values for node in nodes_of(value)} if pins else set()
-        return pinned_nodes(pins, dict.fromkeys(node.name for node in self.graph.outline.nodes), products)
+        return pinned_nodes(
+            pins, dict.fromkeys(node.name for node in self.graph.outline.nodes), products, self.config.obeys
+        )
 
     @property
     def _wanted(self) -> frozenset[str]:
@@ -146,7 +153,16 @@ class Build:
             self._pins = {k: s for k, s in chosen.items() if s.scheme or "budget" in s.why} | self._pins
         return True
 
-    def _find_ranges(self, data: Data | None, may_invent: bool, is_a_search: bool) -> None:
+    def _impose_ranges(self) -> None:
+        reads, ranges = self.graph.outline.reads, dict(self.config.ranges)
+        keys = (key for layer in self.variants.layers for key in layer.keys)
+        if given := {key: Seen(ranges[reads[key]]) for key in keys if reads.get(key) in ranges}:
+            known = self.calibration or Calibration(self.graph.outline.fingerprint, "given ranges", 0, {})
+            self.calibration = replace(known, layers={**known.layers, **given})
+
+    def _find_ranges(
+        self, data: Data | None, may_invent: bool, is_a_search: bool, stand_ins: Iterable[Feeds] | None
+    ) -> None:
         graph, signature = self.graph, self.graph.signature
         if self.calibration and self.calibration.model not in ("", graph.outline.fingerprint):
             raise Error(
@@ -156,6 +172,9 @@ class Build:
         if self.calibration and self.calibration.invented and not may_invent:
             raise Error("the plan was calibrated on generated inputs\nCalibrate on real ones instead.")
         has_ranges = self.calibration or graph.outline.is_quantised or self._wanted.isdisjoint(EIGHT_BITS)
+        has_ranges = has_ranges or not dict(self.config.ranges).keys().isdisjoint(
+            graph.outline.reads.values()
+        )
         if data is not None:
             if self._wanted:
                 self._calibrate(batches(data, signature), False)
@@ -165,10 +184,8 @@ class Build:
                     "8-bit layers need the ranges of their inputs, and the model has no Q/DQ nodes\n"
                     "Pass sample inputs (data=, --load-inputs or --data-loader-script), a calibration cache, or a plan."
                 )
-            self._calibrate(
-                (generate(signature, typical_sizes(signature), 100 + n) for n in range(_INVENTED_SAMPLES)),
-                True,
-            )
+            usual = (generate(signature, typical_sizes(signature), 100 + n) for n in range(INVENTED_SAMPLES))
+            self._calibrate(stand_ins or usual, True)
 
     def _calibrate(self, stream: Iterable[Feeds], invented: bool) -> None:
         """Also keeps a few samples, with their outputs in FP32. If the ranges are known, it does only that."""
@@ -247,6 +264,7 @@ class Build:
             taps=tuple(taps),
             refittable=self.config.refittable,
             invented_ranges=bool(chosen.calibration and chosen.calibration.invented),
+            io_types=self.config.io_types,
         )
         return Engine(replace(program, blueprint=blueprint))
 

@@ -7,7 +7,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ from tensorkiln.files import PathLike
 from tensorkiln.ir.dims import MAX_SIZE
 from tensorkiln.ir.types import PRECISIONS, DType
 from tensorkiln.precision_plan import PrecisionPlan
+from tensorkiln.timing_cache import TimingCache
 
 EIGHT_BITS = ("fp8", "int8")
 CALIBRATION_METHODS = ("minmax", "percentile", "entropy", "mse")
 DEFAULT_CALIBRATION = "minmax"
 #: Other names for the types, as Polygraphy spells them.
 _SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8": "fp8"}
+DEFAULT_LEVEL = 3
 
 
 class ShapeRange(NamedTuple):
@@ -77,10 +79,48 @@ def type_named(name: object) -> str:
     return known
 
 
+def joined_pins(
+    precisions: Sequence[tuple[str, str]], output_types: Sequence[tuple[str, str]]
+) -> dict[str, str]:
+    """TensorRT's two settings for a layer, as one. A result that must be FP32 is computed so too."""
+    precisions, output_types = (
+        [(pattern, "fp32" if name in ("int32", "int64", "bool") else name) for pattern, name in given]
+        for given in (precisions, output_types)
+    )
+    wide = [pin for pin in output_types if type_named(pin[1]) == "fp32"]
+    pins: dict[str, str] = {}
+    for pattern, name in (*output_types, *precisions, *wide):
+        pins.pop(pattern, None)  # The last entry wins, so order matters.
+        pins[pattern] = name
+    return pins
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A higher `level` times more tactics. `workspace` caps the bytes that one tactic may take for itself.
+
+    `timings` are used first, and receive every contest of the build. Unless it `uses_cache`, the winners of
+    earlier builds on this machine are not consulted.
+    """
+
+    level: int = DEFAULT_LEVEL
+    workspace: int | None = None
+    timings: TimingCache = field(default_factory=TimingCache)
+    uses_cache: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.level, int) or not 0 <= self.level <= 5:
+            raise Error(f"the optimization level must be a number from 0 to 5, not {self.level!r}")
+
+
 @dataclass(frozen=True)
 class BuildConfig:
     """`permitted` holds the types that layers may take beside the model's own, or "auto". `pins` are pairs of
-    a pattern and the type for the nodes that it matches."""
+    a pattern and the type for the nodes that it matches; if the build `obeys`, one that cannot be met fails it.
+
+    `ranges` give tensors the magnitude that 8 bits must cover, over any calibration. `io_types` give inputs and
+    outputs other types than the model's.
+    """
 
     target: str | None = None
     permitted: frozenset[str] = frozenset()
@@ -93,6 +133,10 @@ class BuildConfig:
     taps: tuple[str, ...] = ()
     refittable: bool = False
     metric: Callable[..., float] | None = None
+    obeys: bool = False
+    ranges: tuple[tuple[str, float], ...] = ()
+    io_types: tuple[tuple[str, DType], ...] = ()
+    tuning: Tuning = field(default_factory=Tuning)
 
     @classmethod
     def parse(
@@ -138,6 +182,10 @@ class BuildConfig:
     def precision(self) -> str:
         asked = self.permitted.union(name for _, name in self.pins)
         return "+".join(name for name in ("auto", *PRECISIONS[:-1]) if name in asked) or "fp32"
+
+    def with_tf32(self, abilities: Abilities) -> BuildConfig:
+        """As in TensorRT, where the hardware has it."""
+        return replace(self, permitted=self.permitted | {"tf32"}.intersection(abilities.speeds))
 
     def usable_types(self, target: str, abilities: Abilities, has_data: bool) -> frozenset[str]:
         """What is permitted on this target. Eight bits bring its fastest 16-bit type along, for the other layers."""

@@ -35,6 +35,18 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
         raise Error(f"cannot write {path}: {error.strerror}") from error
 
 
+def own_file(path: PathLike, signature: str) -> Path:
+    """`path`, unless another program's file is there: one that does not open with our `signature`."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(256)
+    except FileNotFoundError:
+        return Path(path)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from error
+    return Path(path if not start.strip() or signature.encode() in start else f"{os.fspath(path)}.tensorkiln")
+
+
 def read_text(path: PathLike) -> str:
     try:
         return Path(path).read_text("utf-8-sig")

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import refitting
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, cache_folder
+from tensorkiln.files import cache_folder
 from tensorkiln.ir.types import Array
 from tensorkiln.rebuilding import rebuilt
 from tensorkiln.runtime import file, gpu, host
@@ -45,9 +45,9 @@ def _local_target(built_for: str, wanted: str | None) -> str:
     return built_for if is_runnable else f"cpu:{host.best_isa()}"
 
 
-def _filled(stored: Stored, path: PathLike, source: WeightSource | None) -> tuple[Stored, dict[str, Array]]:
+def _filled(stored: Stored, source: WeightSource | None) -> tuple[Stored, dict[str, Array]]:
     """A stripped engine with its weights; and those among them that it was not built with."""
-    blueprint = stored.blueprint
+    blueprint, path = stored.blueprint, stored.label
     if source is None:
         raise Error(f"{path} is stripped of its weights\nPass the ONNX model as weights=, or as --weights.")
     given = {name: np.array(x) for name, x in read_weights(source, blueprint).items()}
@@ -71,13 +71,12 @@ def _filled(stored: Stored, path: PathLike, source: WeightSource | None) -> tupl
 
 
 def load_program(
-    path: PathLike, weights: WeightSource | None, target: str | None
+    stored: Stored, weights: WeightSource | None, target: str | None
 ) -> tuple[Program, dict[str, Array]]:
     """The program, and any of the `weights` that it has yet to be refitted with."""
-    stored = file.read(path)
     is_stripped, blueprint = stored.is_stripped, stored.blueprint
     if is_stripped:
-        stored, new = _filled(stored, path, weights)
+        stored, new = _filled(stored, weights)
     else:
         new = (
             {name: np.asarray(x) for name, x in read_weights(weights, blueprint).items()}
@@ -96,7 +95,7 @@ def load_program(
                 again, weights=tuple((n, arrays[n] if x is None else x) for n, x in again.weights)
             ).program(), new
     reason = f"is for {blueprint.target}" if local != blueprint.target else "is from another release"
-    logging.getLogger("tensorkiln").warning("%s %s: rebuilding it once for %s", path, reason, local)
+    logging.getLogger("tensorkiln").warning("%s %s: rebuilding it once for %s", stored.label, reason, local)
     program = rebuilt(blueprint, arrays, local)
     if not (is_stripped and new):
         with suppress(Error):

@@ -50,7 +50,7 @@ def build_again(
         )
     from tensorkiln.building import Build
     from tensorkiln.frontend.constants import restored
-    from tensorkiln.frontend.importer import import_model
+    from tensorkiln.frontend.importer import import_for
     from tensorkiln.targets.choice import choose_target
 
     chosen, model = choose_target(target), restored(blueprint.model, weights)
@@ -66,8 +66,10 @@ def build_again(
             else config.calibration_method
         )
         config = replace(config, plan=replace(plan, layers=pins, calibration=None), calibration_method=method)
-    config = replace(config, taps=blueprint.taps, refittable=blueprint.refittable)
-    graph = import_model(model, config.profiles, blueprint.refittable)
+    config = replace(
+        config, taps=blueprint.taps, refittable=blueprint.refittable, io_types=blueprint.io_types
+    )
+    graph = import_for(model, config)
     return model, Build(
         graph, chosen, config, data, may_invent=blueprint.invented_ranges, tactics=dict(tactics)
     )

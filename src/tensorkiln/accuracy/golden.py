@@ -2,56 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensorkiln.accuracy.measure import Judgement, Truth, judge, own_limit, relative_error
+from tensorkiln.accuracy.measure import Judgement, Truth, judge, own_limit
+from tensorkiln.accuracy.tolerances import Tolerances
 from tensorkiln.accuracy.truth import truths
 from tensorkiln.errors import Error
 from tensorkiln.ir import dims
 from tensorkiln.ir.graph import Graph
-from tensorkiln.ir.types import BOOL, F64, Array, is_float
+from tensorkiln.ir.types import F64, Array, is_float
 
 Tensors = Mapping[str, Array]
 
-_DEFAULT_TOLERANCE = 1e-5
 #: How far the approximations of another runtime may take a reference from the oracle.
 _FOREIGN_LIMIT = 3e-4
 
 
-@dataclass(frozen=True)
-class Tolerances:
-    """By tensor name. The entry under the empty name serves all the others."""
+def _partners(found: Collection[str], reference: Collection[str], loose: Container[str]) -> dict[str, str]:
+    """The reference for each tensor: by name; or for the `loose` ones, by part of a name and then by position."""
+    pairs = {name: name for name in found if name in reference}
+    for place, name in enumerate(found):
+        if name in loose and name not in pairs:
+            free = [(n, other) for n, other in enumerate(reference) if other not in pairs.values()]
+            similar = [
+                other for _, other in free if name.lower() in other.lower() or other.lower() in name.lower()
+            ]
+            if options := similar or [other for n, other in free if n == place]:
+                pairs[name] = options[0]
+    return pairs
 
-    absolute: Mapping[str, float]
-    relative: Mapping[str, float]
 
-    def judge(self, name: str, found: Array, reference: Array) -> Judgement:
-        """An element fails if it is beyond both tolerances, or NaN."""
-        atol, rtol = (
-            each.get(name, each.get("", _DEFAULT_TOLERANCE)) for each in (self.absolute, self.relative)
-        )
-        if found.shape != reference.shape:
-            return _misshapen(name, found, reference)
-        with np.errstate(all="ignore"):
-            a, b = (
-                x.astype(np.result_type(x.dtype, np.float32) if is_float(x.dtype) else F64)
-                for x in (found, reference)
-            )
-            distance = np.abs(a - b)
-            ratio = distance / np.where(
-                b == 0, np.finfo(float).eps if is_float(reference.dtype) else 0, np.abs(b)
-            )
-            wrong = ~(distance <= atol) & ~(ratio <= rtol)
-        limits, error = f"(rel={rtol}, abs={atol})", relative_error(found, reference)
-        if not wrong.any():
-            return Judgement(name, error, 0.0, True, f"Difference is within tolerance {limits}")
-        needed = f"; it would need --atol {distance[wrong].max():.2g} or --rtol {ratio[wrong].max():.2g}"
-        return Judgement(
-            name, error, 0.0, False, f"Difference exceeds tolerance {limits}" + needed * (found.dtype != BOOL)
-        )
+def _in_shape_of(found: Array, reference: Array) -> Array:
+    """Transposed if the two have the same sizes in another order, and otherwise reshaped if it can be."""
+    if sorted(found.shape) == sorted(reference.shape):
+        ours, theirs = (np.argsort(x.shape, kind="stable") for x in (found, reference))
+        return reference.transpose(theirs[np.argsort(ours)])
+    return reference.reshape(found.shape) if reference.size == found.size else reference
+
+
+def _top(name: str, x: Array, count: int, axis: int) -> Array:
+    if not -x.ndim <= axis < x.ndim:
+        raise Error(f"'{name}' has {x.ndim} axes, so it has no top {count} along axis {axis}")
+    return np.argsort(-x.astype(F64), axis, kind="stable").take(range(min(count, x.shape[axis])), axis)
 
 
 def _misshapen(name: str, found: Array, reference: Array) -> Judgement:
@@ -70,11 +65,17 @@ def _against(reference: Array, like: Array) -> Truth:
 @dataclass
 class Comparison:
     """`judged` holds each tensor's worst result. `disowned` are those where the oracle disagrees with the
-    reference too."""
+    reference too, and `renamed` those whose reference has another name.
+
+    `top` replaces a tensor by the indices of its largest elements: (how many, the axis), by name or for any.
+    """
 
     graph: Graph
     max_error: float | None
     tolerances: Tolerances | None = None
+    checks_shapes: bool = True
+    top: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)
     judged: dict[str, Judgement] = field(default_factory=dict)
     skipped: dict[str, None] = field(default_factory=dict)
     disowned: dict[str, None] = field(default_factory=dict)
@@ -83,9 +84,16 @@ class Comparison:
     def passed(self) -> bool:
         return bool(self.judged) and all(each.passed for each in self.judged.values())
 
-    def add(self, feeds: Tensors, found: Tensors, reference: Tensors) -> None:
-        self.skipped |= dict.fromkeys(name for name in reference if name not in found)
-        latest = {name: self._judge(name, found[name], x) for name, x in reference.items() if name in found}
+    def add(self, feeds: Tensors, found: Tensors, reference: Tensors) -> bool:
+        """Whether these agree."""
+        pairs = _partners(found, reference, self.graph.outputs)
+        self.renamed |= {name: other for name, other in pairs.items() if name != other}
+        theirs = {other: name for name, other in pairs.items()}
+        self.skipped |= dict.fromkeys(name for name in reference if name not in theirs)
+        reference = {theirs[name]: x for name, x in reference.items() if name in theirs}
+        if not self.checks_shapes:
+            reference = {name: _in_shape_of(found[name], x) for name, x in reference.items()}
+        latest = {name: self._judge(name, found[name], x) for name, x in reference.items()}
         if failed := [name for name, each in latest.items() if not each.passed]:
             try:
                 truth = truths(self.graph, feeds, taps=failed)
@@ -98,12 +106,15 @@ class Comparison:
             }
         for name, each in latest.items():
             self.judged[name] = each.or_worse(self.judged.get(name))
+        return bool(latest) and all(each.passed for each in latest.values())
 
     def _judge(self, name: str, found: Array, reference: Array) -> Judgement:
-        if self.tolerances:
-            return self.tolerances.judge(name, found, reference)
         if found.shape != reference.shape:
             return _misshapen(name, found, reference)
+        if top := self.top.get(name, self.top.get("")):
+            found, reference = (_top(name, x, *top) for x in (found, reference))
+        if self.tolerances:
+            return self.tolerances.judge(name, found, reference)
         return judge(name, found, _against(reference, found), self.max_error)
 
     def _second_look(self, first: Judgement, found: Array, reference: Array, truth: Truth) -> Judgement:

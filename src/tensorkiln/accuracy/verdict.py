@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,11 +81,13 @@ def verify(
     samples: Iterable[Sample],
     max_error: float | None = None,
     rounder: Rounder | None = None,
+    providers: Sequence[str] = (),
+    fail_fast: bool = False,
 ) -> Verdict:
     """`graph` is the model unoptimised. `max_error` is the limit in lower precision."""
     verdict, adopted = Verdict(), 0
     witness: Witness | None = Witness(
-        model, [name for value in roundings(graph) for name in sorted(value.names)]
+        model, [name for value in roundings(graph) for name in sorted(value.names)], providers
     )
     steps = list(flow.every_step(graph.steps))
     unseen = {(step.where, side) for step in steps if isinstance(step, flow.If) for side in (True, False)}
@@ -107,6 +109,8 @@ def verify(
             verdict.outputs[latest.name] = latest.or_worse(verdict.outputs.get(latest.name))
         if witness and (testimony := _objection(witness, model, graph, feeds, truth)):
             (verdict.witness, verdict.witness_objects), witness = testimony, None
+        if fail_fast and not verdict.passed:
+            break
     verdict.notes = [
         f"the {'then' if side else 'else'} branch of {where} never ran" for where, side in sorted(unseen)
     ]
@@ -133,7 +137,7 @@ def _objection(
         found = {value: [theirs[name]] for value in rounded for name in value.names if name in theirs}
         truth = truths(graph, feeds, ties=Ties(rounded, found))
     for name in graph.outputs:
-        if (error_found := disagreement(theirs[name], truth[name])) is not None:
+        if (error_found := disagreement(theirs[name].astype(truth[name].own.dtype), truth[name])) is not None:
             message = f"ONNX Runtime and the oracle differ by {error_found:.2g} on '{name}'"
             with suppress(Error):
                 if node := first_disagreement(model, graph, feeds):

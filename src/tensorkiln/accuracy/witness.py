@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from tensorkiln.accuracy.measure import Truth, judge, own_limit, relative_error
 from tensorkiln.errors import Error
@@ -24,10 +25,20 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
+def _provider(name: str) -> str:
+    """From any part of its name."""
+    available: list[str] = import_onnxruntime().get_available_providers()
+    if not (matches := [each for each in available if name.lower() in each.lower()]):
+        raise Error(f"ONNX Runtime has no provider like '{name}'\nIt has {', '.join(available)}.")
+    return matches[0]
+
+
 class Witness:
     """Runs the model as written, with no graph optimisation. `extra` tensors become outputs too."""
 
-    def __init__(self, model: Model, extra: Sequence[str] = ()) -> None:
+    def __init__(self, model: Model, extra: Sequence[str] = (), providers: Sequence[str] = ()) -> None:
+        self._providers = list(map(_provider, providers or ["cpu"]))
+        self._types = {t.name: t.type.tensor_type.elem_type for t in model.proto.graph.input}
         graph = model.proto.graph
         # It cannot return what is made inside a branch or a loop.
         outer = {name for node in graph.node for name in node.output} - {
@@ -42,19 +53,23 @@ class Witness:
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         source: str | bytes = str(model.path)
-        if self._extra or not model.path:
+        if self._extra or not model.path or model.path.parent.resolve() != model.folder:
             # Two serialised messages, joined, parse as their merger.
             outputs = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in self._extra])
             source = model.proto.SerializeToString() + onnx.ModelProto(graph=outputs).SerializeToString()
-            if model.path:
+            if model.folder:
                 key = "session.model_external_initializers_file_folder_path"
-                options.add_session_config_entry(key, str(model.path.parent))
-        return runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+                options.add_session_config_entry(key, str(model.folder))
+        return runtime.InferenceSession(source, options, providers=self._providers)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
             session = self._session = self._session or self._open()
-            results = zip(session.get_outputs(), session.run(None, dict(feeds)))
+            # The engine's inputs may have other types than the model's.
+            given = {
+                n: x.astype(tensor_dtype_to_np_dtype(self._types[n]), copy=False) for n, x in feeds.items()
+            }
+            results = zip(session.get_outputs(), session.run(None, given))
             return {output.name: y for output, y in results if not isinstance(y, list | None)}
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
             raise Error(

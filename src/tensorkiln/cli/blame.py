@@ -32,6 +32,7 @@ def execute(args: Namespace) -> int:
     reporting.write(
         blame.report() | {"data": subject.source}, None if args.load_outputs else subject, args, blame
     )
+    output.outcome(blame.passed)
     return 0 if blame.passed else 1
 
 
@@ -89,4 +90,3 @@ def _show(blame: Blame, subject: Subject) -> None:
         output.say(
             "The very first nodes are far off, so the file was probably made from other inputs.", "yellow"
         )
-    output.outcome(blame.passed)

@@ -1,26 +1,53 @@
 """tensorkiln build, and tensorkiln convert"""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from tensorkiln.cli import building, output
-from tensorkiln.frontend.importer import import_model
-from tensorkiln.frontend.source import read_model
-from tensorkiln.precision.export import write_quantised
-from tensorkiln.targets.choice import choose_target
+from tensorkiln.cli.subject import Subject
+from tensorkiln.config import EIGHT_BITS
+
+
+def _subject(args: Namespace) -> Subject:
+    building.check_destinations(args, args.output)
+    subject = Subject(args, is_kept=True)
+    subject.require_a_model()
+    return subject
+
+
+def _write_engine(subject: Subject, taps: Sequence[str] = ()) -> int:
+    args = subject.args
+    (subject.build.tapped(taps) if taps else subject.engine).save(args.output, strip=args.strip_plan)
+    output.wrote(args.output)
+    return 0
 
 
 def execute(args: Namespace) -> int:
-    config = building.config_from(args, building.asked_shapes(args))
-    building.check_destinations(args, args.output)
-    target, model = choose_target(config.target), read_model(args.model)
-    build = building.build(import_model(model, config.profiles, config.refittable), target, config, args)
-    kind = getattr(args, "convert_to", "trt") or Path(args.output).suffix.lower().removeprefix(".")
-    if kind == "onnx":
-        output.field(
-            "quantised", f"{write_quantised(model, build.graph, build.choices(), args.output)} nodes"
+    return _write_engine(_subject(args))
+
+
+def convert(args: Namespace) -> int:
+    subject = _subject(args)
+    if (args.convert_to or Path(args.output).suffix.lower().removeprefix(".")) != "onnx":
+        if args.fp_to_fp16 or args.onnx_outputs or args.save_external_data is not None:
+            args.parser.error("those flags edit an ONNX model; for an engine, use --fp16 and --trt-outputs")
+        return _write_engine(subject, subject.selected(args.trt_outputs, args.trt_exclude_outputs))
+
+    from tensorkiln.cli import surgeon
+    from tensorkiln.precision.export import quantised
+
+    config = subject.config
+    if config.plan or not config.permitted.union(dict(config.pins).values()).isdisjoint(
+        (*EIGHT_BITS, "auto")
+    ):
+        model, count = quantised(subject.model, subject.graph, subject.build.choices())
+        output.field("quantised", f"{count} nodes")
+    elif config.permitted or config.pins or args.trt_outputs:
+        args.parser.error(
+            "those flags are for an engine; to write an ONNX model in float16, use --fp-to-fp16"
         )
     else:
-        build.engine.save(args.output, strip=args.strip_plan)
-    output.field("wrote", f"{args.output} ({Path(args.output).stat().st_size / 1e6:,.2f} MB)")
-    return 0
+        model = subject.model.parsed()
+    surgeon.mark_outputs(subject, model, args.onnx_outputs, args.onnx_exclude_outputs)
+    return surgeon.finish(subject, model, infers=args.shape_inference)

@@ -1,21 +1,44 @@
 """--check: the user's command, which says whether a file is good."""
 
+import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
-from argparse import Namespace
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tensorkiln.cli import output
+from tensorkiln.cli.subject import Subject
 from tensorkiln.errors import Error
+from tensorkiln.files import own_file, read_json, replacing
+from tensorkiln.targets.base import digest
+
+_REPLAY = "tensorkiln debug replay"
+#: Of a failing round's output, unless all of it is asked for.
+_LINES_SHOWN = 12
+
+
+def _command(words: Sequence[str]) -> list[str]:
+    if len(words) == 1 and not Path(words[0]).exists():
+        words = shlex.split(words[0])
+    # Polygraphy cannot run our engine, and this program need not be on the path.
+    is_polygraphy = Path(words[0]).name == "polygraphy" and list(words[1:2]) == ["run"] and "--trt" in words
+    return (
+        [sys.executable, "-m", "tensorkiln", *words[1:]]
+        if words[0] == "tensorkiln" or is_polygraphy
+        else list(words)
+    )
 
 
 class Check:
     """Calls to `passes` write the files, run the command, and remove the files again."""
 
-    def __init__(self, args: Namespace, default_name: str, *companions: str) -> None:
-        self._args, self.last_output = args, ""
+    def __init__(self, subject: Subject, default_name: str, *companions: str) -> None:
+        self._args, self.last_output = subject.args, ""
+        args = self._args
         self.path = Path(args.iter_artifact or default_name)
         self.paths = [self.path, *(self.path.with_name(self.path.stem + suffix) for suffix in companions)]
         for path in self.paths:
@@ -27,36 +50,82 @@ class Check:
             self._patterns = [re.compile(pattern) for pattern in args.fail_regex]
         except re.error as error:
             raise Error(f"--fail-regex is not a regular expression: {error}") from error
-        words: Sequence[str] = (
-            shlex.split(args.check[0])
-            if len(args.check) == 1 and not Path(args.check[0]).exists()
-            else args.check
+        self._command, self._round, self._started = (
+            _command(args.check),
+            0,
+            time.strftime("%Y-%m-%d_%H-%M-%S"),
         )
-        # Polygraphy cannot run our engine, and this program need not be on the path.
-        is_ours = words[0] == "tensorkiln" or (list(words[:2]) == ["polygraphy", "run"] and "--trt" in words)
-        self._command = [sys.executable, "-m", "tensorkiln", *words[1:]] if is_ours else list(words)
+        nodes = [(node.op_type, *node.input, *node.output) for node in subject.model.proto.graph.node]
+        self._search = digest(nodes, args.check, args.fail_code, args.ignore_fail_code, args.fail_regex)
+        self._results = self._replayed(args.load_debug_replay) if args.load_debug_replay else {}
 
-    def passes(self, write: Callable[[], object]) -> bool:
+    def _replayed(self, path: str) -> dict[str, bool]:
+        own = own_file(path, _REPLAY)
+        if not own.exists() and own != Path(path):
+            raise Error(
+                f"{path} is not a replay of ours, and Polygraphy's rounds are other rounds\nStart without it."
+            )
+        content = read_json(own)
+        if not isinstance(content, dict) or not isinstance(content.get("passed"), dict):
+            raise Error(f"{own} is damaged\nStart without it.")
+        if content.get("search") != self._search:
+            raise Error(f"{own} was recorded for another model or another check\nStart without it.")
+        return dict(content["passed"])
+
+    def passes(self, contents: object, write: Callable[[], object]) -> bool:
+        """`contents` tells this round's file from those of the others."""
+        args, self._round = self._args, self._round + 1
+        is_known = (key := digest(contents)) in self._results
+        if not is_known:
+            self._results[key] = self._run(write)
+            with replacing(own_file(args.save_debug_replay, _REPLAY)) as file:
+                file.write(
+                    json.dumps({"format": _REPLAY, "search": self._search, "passed": self._results}).encode()
+                )
+        passed = self._results[key]
+        output.field(f"round {self._round}", ("passes" if passed else "fails") + ", as recorded" * is_known)
+        if not is_known and (args.show_output or not (passed or args.hide_fail_output)):
+            for line in self.last_output.splitlines()[0 if args.show_output else -_LINES_SHOWN :]:
+                output.field("", f"| {line}")
+        return passed
+
+    def _run(self, write: Callable[[], object]) -> bool:
         args = self._args
         try:
             write()
-            done = subprocess.run(
-                self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-            )
-        except OSError as error:
-            raise Error(f"cannot run {shlex.join(self._command)}: {error.strerror}") from error
+            if args.iter_info:
+                with replacing(args.iter_info) as file:
+                    file.write(json.dumps({"iteration": self._round}).encode())
+            try:
+                done = subprocess.run(
+                    self._command,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    text=True,
+                    errors="replace",
+                )
+            except OSError as error:
+                raise Error(f"cannot run {shlex.join(self._command)}: {error.strerror}") from error
+            self.last_output = done.stdout
+            self._sort_artifacts(passed := not self._is_a_failure(done.returncode))
+            return passed
         finally:
-            for path in self.paths:
+            for path in () if args.no_remove_intermediate else self.paths:
                 path.unlink(missing_ok=True)
-        self.last_output = done.stdout
-        if args.show_output:
-            print(done.stdout, end="")
-        has_code = (
-            done.returncode in args.fail_code
-            if args.fail_code
-            else done.returncode not in (0, *args.ignore_fail_code)
+
+    def _is_a_failure(self, code: int) -> bool:
+        args = self._args
+        has_code = code in args.fail_code if args.fail_code else code not in (0, *args.ignore_fail_code)
+        is_by_text_alone = bool(self._patterns) and not args.fail_code and not args.ignore_fail_code
+        return (has_code or is_by_text_alone) and all(
+            each.search(self.last_output) for each in self._patterns
         )
-        has_text = all(pattern.search(done.stdout) for pattern in self._patterns)
-        return not (
-            has_text and (has_code or (self._patterns and not args.fail_code and not args.ignore_fail_code))
-        )
+
+    def _sort_artifacts(self, passed: bool) -> None:
+        folder = Path(self._args.art_dir, "good" if passed else "bad")
+        for path in map(Path, self._args.artifacts):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, folder / f"{path.stem}_{self._started}_N{self._round}{path.suffix}")
+            except OSError as error:
+                output.warn(f"cannot move {path} to {folder}: {error.strerror}")

@@ -1,214 +1,514 @@
 """Every command, with its flags."""
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from tensorkiln.cli.flags import (
-    BUILDING,
-    CHECKING,
-    COMPARING,
-    GENERATED_INPUTS,
-    LOAD_OUTPUTS,
-    POLYGRAPHY_PRECISION,
-    POLYGRAPHY_SHAPES,
-    REPORT,
-    SAMPLE_DATA,
-    STRIP,
-    TRTEXEC_PRECISION,
-    TRTEXEC_SHAPES,
-    WEIGHTS,
-    Flag,
-    amount,
-    percentiles,
-)
+from tensorkiln.cli.flags import MANY, Flag, Noted, Section, own, switch, trtexec, values
+from tensorkiln.cli.flags import polygraphy as pg
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
+    """`entry` is MODULE[:FUNCTION]. The help lists the `common` flags first. One that `concludes` ends in a
+    line that says PASSED or FAILED."""
+
     name: str
     summary: str
+    usage: str
     example: str
-    flags: tuple[Flag, ...]
+    entry: str
+    sections: tuple[Section, ...]
+    common: str = ""
     abbreviates: bool = True
-    module: str | None = None
+    concludes: bool = False
+    aliases: tuple[str, ...] = ()
 
 
-_MODEL = "an .onnx file, or hf:OWNER/REPO/FILE"
-_BUILT_AND_FED = (*BUILDING, *POLYGRAPHY_PRECISION, *POLYGRAPHY_SHAPES, *GENERATED_INPUTS, WEIGHTS)
-
+#: What shared code reads, for the commands that have no flag for it.
+DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(
+        [
+            "target",
+            "precision_plan",
+            "save_precision_plan",
+            "max_error",
+            "calibration_cache",
+            "calibration_method",
+            "level",
+            "workspace",
+            "precision_constraints",
+            "load_timing_cache",
+            "save_timing_cache",
+            "weights",
+            "model_type",
+            "external_data_dir",
+            "log_file",
+            "data_loader_script",
+            "data_loader_func_name",
+            "seed",
+            "iterations",
+            "int_min",
+            "int_max",
+            "float_min",
+            "float_max",
+            "against",
+            "optimization_profile",
+            "save_inputs",
+            "save_outputs",
+        ]
+    ),
+    **dict.fromkeys(["refittable", "strongly_typed", "noBuilderCache"], False),
+    **dict.fromkeys(("verbose", "quiet"), 0),
+    **dict.fromkeys(
+        [
+            "notes",
+            "custom_ops",
+            "types",
+            "layer_precisions",
+            "output_types",
+            "pools",
+            "tensor_dtypes",
+            "shapes",
+            "min_shapes",
+            "opt_shapes",
+            "max_shapes",
+            "load_inputs",
+            "load_outputs",
+            "val_range",
+            "runners",
+            "providers",
+        ],
+        (),
+    ),
+}
 GROUPS = {
     "debug": "find where error is made, and what to do about it",
-    "inspect": "describe a model or an engine",
+    "inspect": "describe a model, an engine or saved data",
+    "surgeon": "edit an ONNX model",
+    "check": "find what is wrong with an ONNX model",
+    "data": "join files of saved inputs or outputs",
 }
+
+_MODEL = "an .onnx file, or hf:OWNER/REPO/FILE"
+_BUILT = (own.BUILDING, pg.SHAPES, pg.DATA, pg.BUILDER, pg.LOGGING)
+_USUAL = "--target --fp16 --int8 --input-shapes --load-inputs"
+
+
+def _own(*flags: Flag) -> Section:
+    return Section("common flags", flags)
+
+
+def _output(text: str, required: bool = True) -> Flag:
+    return Flag("-o", "--output", required=required, metavar="F", help=text)
+
+
+def _surgery(*flags: Flag) -> tuple[Section, ...]:
+    files = Section(
+        "files", (pg.DATA_FOLDER, *pg.EXTERNAL_DATA, pg.TO_FP16, pg.ONNX_INFERENCE, own.CUSTOM_OPS)
+    )
+    return _own(Flag("model", help=_MODEL), _output("the model to write"), *flags), files, pg.LOGGING
+
+
+_DATA_FILES = (
+    _own(Flag("paths", nargs="+", help="files or folders of saved data"), _output("the file to write")),
+    pg.LOGGING,
+)
+
 COMMANDS = (
     Command(
         "run",
         "build an engine, time it, and check it against the model",
+        "MODEL",
         "model.onnx --input-shapes 'image:[1,3,224,224]' --report report.json",
+        "run",
         (
-            Flag(
-                "model", help=f"{_MODEL}; or an engine, which is checked only with --onnxrt or --load-outputs"
+            _own(
+                Flag(
+                    "model",
+                    help=f"{_MODEL}; or an engine, which is checked only with --onnxrt or --load-outputs",
+                ),
+                own.REPORT,
             ),
-            *_BUILT_AND_FED,
-            REPORT,
-            *COMPARING,
-            Flag("--save-engine", metavar="F", help="write the engine, if it passes"),
-            Flag(
-                "--engine",
-                "--trt",
-                action="store_true",
-                help="run our engine; with no runner named, both run",
-            ),
-            Flag(
-                "--onnxrt",
-                action="store_true",
-                help="run ONNX Runtime; alone, either runner compares nothing",
-            ),
+            pg.RUNNERS,
+            pg.CHECKS,
+            pg.TOLERANCES,
+            Section("building", (own.WEIGHTS,)),
+            *_BUILT,
         ),
+        f"model {_USUAL} --max-error --load-outputs",
+        concludes=True,
     ),
     Command(
         "build",
         "write an engine",
-        "model.onnx -o model.engine",
-        (
-            Flag("model", help=_MODEL),
-            Flag("-o", "--output", required=True, metavar="F", help="the engine file to write"),
-            *BUILDING,
-            *POLYGRAPHY_PRECISION,
-            *POLYGRAPHY_SHAPES,
-        ),
+        "MODEL -o F",
+        "model.onnx --fp16 -o model.engine",
+        "build",
+        (_own(Flag("model", help=_MODEL), _output("the engine file to write")), *_BUILT),
+        f"model -o {_USUAL} --refittable",
     ),
     Command(
         "convert",
-        "write an engine, or an ONNX model with Q/DQ nodes",
+        "write an engine, or an ONNX model in lower precision",
+        "MODEL -o F",
         "model.onnx --int8 --load-inputs samples/ -o quantised.onnx",
+        "build:convert",
         (
-            Flag("model", help=_MODEL),
-            Flag("-o", "--output", required=True, metavar="F", help="the file to write"),
-            Flag(
-                "--convert-to",
-                choices=["onnx", "trt"],
-                help="by default, a name that ends in .onnx means onnx",
+            _own(
+                Flag("model", help=_MODEL),
+                _output("the file to write"),
+                Flag(
+                    "--convert-to",
+                    choices=["onnx", "trt"],
+                    help="by default, a name that ends in .onnx means onnx",
+                ),
             ),
-            *BUILDING,
-            *POLYGRAPHY_PRECISION,
-            *POLYGRAPHY_SHAPES,
+            Section(
+                "what is written",
+                (
+                    pg.TO_FP16,
+                    pg.SHAPE_INFERENCE,
+                    *pg.EXTERNAL_DATA,
+                    *pg.marked_outputs("onnx-", "the model returns"),
+                    *pg.marked_outputs("trt-", "the engine returns too"),
+                ),
+            ),
+            *_BUILT,
         ),
-        module="build",
+        f"model -o --convert-to {_USUAL}",
     ),
     Command(
         "refit",
         "give an engine new weights, without building it again",
+        "ENGINE WEIGHTS -o F",
         "model.engine tuned.safetensors -o tuned.engine",
+        "refit",
         (
-            Flag("engine", help="one that was built with --refittable"),
-            Flag(
-                "weights",
-                help="an .onnx, .safetensors or .npz file, or a folder of .npy files, with any of them",
+            _own(
+                Flag("engine", help="one that was built with --refittable"),
+                Flag(
+                    "weights",
+                    help="an .onnx, .safetensors or .npz file, or a folder of .npy files, with any of them",
+                ),
+                _output("the engine file to write, which may be the same"),
+                *pg.SAMPLES,
+                switch("--keep-ranges", help="8-bit layers keep their calibration"),
+                own.STRIP,
             ),
-            Flag(
-                "-o",
-                "--output",
-                required=True,
-                metavar="F",
-                help="the engine file to write, which may be the same",
-            ),
-            *SAMPLE_DATA,
-            Flag("--keep-ranges", action="store_true", help="8-bit layers keep their calibration"),
-            STRIP,
+            pg.LOGGING,
         ),
     ),
     Command(
         "bench",
         "time and profile an engine, with trtexec's flags",
+        "--onnx=F | --loadEngine=F",
         "--onnx=model.onnx --shapes=image:1x3x224x224 --dumpProfile",
+        "bench",
         (
-            Flag("--onnx", metavar="F", help=_MODEL),
-            Flag("--loadEngine", metavar="F", help="an engine, in place of --onnx"),
-            Flag("--saveEngine", metavar="F", help="write the engine"),
-            *BUILDING,
-            WEIGHTS,
-            *TRTEXEC_PRECISION,
-            *TRTEXEC_SHAPES,
-            Flag("--dumpProfile", action="store_true", help="also give the time of each step"),
-            Flag(
-                "--warmUp", type=amount, default=200, metavar="MS", help="run this long before timing (200)"
-            ),
-            Flag("--duration", type=amount, default=3, metavar="S", help="time for at least this long (3)"),
-            Flag("--iterations", type=int, default=10, metavar="N", help="time at least this many runs (10)"),
-            Flag(
-                "--percentile",
-                type=percentiles,
-                default=[90, 95, 99],
-                metavar="P,...",
-                help="to report (90,95,99)",
-            ),
+            trtexec.MODEL,
+            own.BUILDING,
+            trtexec.PRECISION,
+            trtexec.TUNING,
+            trtexec.ENGINE,
+            trtexec.TIMING,
+            trtexec.REPORTING,
+            trtexec.ACCURACY,
         ),
+        "--onnx --loadEngine --saveEngine --target --fp16 --int8 --best --shapes --dumpProfile",
         abbreviates=False,
     ),
     Command(
         "debug blame",
         "name the nodes where error is made, with the cause and the cure",
+        "MODEL",
         "model.onnx --fp16 --load-inputs inputs.npz",
+        "blame",
         (
-            Flag("model", help=f"{_MODEL}; or an engine"),
-            Flag("--against", metavar="OTHER.onnx", help="take this version of the model as the truth"),
-            LOAD_OUTPUTS,
-            REPORT,
-            *_BUILT_AND_FED,
+            _own(
+                Flag("model", help=f"{_MODEL}; or an engine"),
+                Flag("--against", metavar="OTHER.onnx", help="take this version of the model as the truth"),
+                pg.LOAD_OUTPUTS,
+                own.REPORT,
+            ),
+            Section("building", (own.WEIGHTS,)),
+            *_BUILT,
         ),
-        module="blame",
+        f"model {_USUAL}",
+        concludes=True,
     ),
     Command(
         "debug precision",
         "find the fastest mix of precisions that meets an error budget",
+        "MODEL",
         "model.onnx --int8 --max-error 0.05 --load-inputs samples/ -o model.engine",
+        "precision",
         (
-            Flag("model", help=_MODEL),
-            Flag(
-                "-o",
-                "--output",
-                metavar="F",
-                help="the engine to write (MODEL.engine); its plan goes beside it",
+            _own(
+                Flag("model", help=_MODEL),
+                _output("the engine to write (MODEL.engine); its plan goes beside it", required=False),
+                Flag("--metric", metavar="top1|F.py[:FUNCTION]", help="hold the mean of this to --max-error"),
+                own.REPORT,
             ),
-            Flag("--metric", metavar="top1|F.py[:FUNCTION]", help="hold the mean of this to --max-error"),
-            Flag(
-                "--mode", choices=["bisect", "linear"], help="move up a prefix of the layers, found this way"
+            Section(
+                "Polygraphy's order",
+                (
+                    Flag(
+                        "--mode",
+                        choices=["bisect", "linear"],
+                        help="move up a prefix of the layers, found this way",
+                    ),
+                    Flag(
+                        "--dir",
+                        "--direction",
+                        choices=["forward", "reverse"],
+                        help="the first layers, or the last",
+                    ),
+                    Flag(
+                        "-p",
+                        "--precision",
+                        type=values.precision,
+                        metavar="float32|float16",
+                        help="the type for those (float32)",
+                    ),
+                ),
             ),
-            Flag("--dir", choices=["forward", "reverse"], help="move up the first layers, or the last"),
-            Flag(
-                "-p", "--precision", choices=["float32", "float16"], help="the type for that prefix (float32)"
-            ),
-            REPORT,
-            *_BUILT_AND_FED,
-            *CHECKING,
+            pg.CHECKING,
+            *_BUILT,
         ),
+        f"model {_USUAL} --max-error",
         abbreviates=False,
-        module="precision",
+        concludes=True,
     ),
     Command(
         "debug reduce",
         "shrink a failing model to the fewest nodes that still fail",
+        "MODEL -o F",
         "model.onnx --fp16 --load-inputs inputs.npz -o small.onnx",
+        "reduce",
         (
-            Flag("model", help=_MODEL),
-            Flag("-o", "--output", metavar="F.onnx", help="the model to write; its inputs go beside it"),
-            Flag("--min-good", metavar="F.onnx", help="write the largest part that was found to pass"),
-            Flag("--mode", choices=["bisect", "linear"], help="how to cut (bisect)"),
-            Flag("--no-reduce-inputs", action="store_true", help="cut nothing from the start"),
-            Flag("--no-reduce-outputs", action="store_true", help="cut nothing from the end"),
-            *_BUILT_AND_FED,
-            *CHECKING,
+            _own(
+                Flag("model", help=_MODEL),
+                _output("the model to write; its inputs go beside it", required=False),
+            ),
+            Section(
+                "the search",
+                (
+                    Flag(
+                        "--min-good",
+                        "--minimal-good",
+                        metavar="F",
+                        help="write the largest part that was found to pass",
+                    ),
+                    Flag("--mode", choices=["bisect", "linear"], help="how to cut (bisect)"),
+                    switch("--no-reduce-inputs", help="cut nothing from the start"),
+                    switch("--no-reduce-outputs", help="cut nothing from the end"),
+                    Noted(
+                        "--no-shape-inference --force-fallback-shape-inference",
+                        "a cut takes the shapes that the tensors had on the failing inputs",
+                    ),
+                ),
+            ),
+            pg.CHECKING,
+            *_BUILT,
         ),
+        f"model -o {_USUAL}",
         abbreviates=False,
-        module="reduce",
+        concludes=True,
     ),
     Command(
         "inspect model",
         "describe a model, or an engine's steps with their ONNX nodes",
-        "model.engine",
+        "MODEL",
+        "model.onnx --show layers attrs",
+        "inspect",
         (
-            Flag("model", help=f"an engine, {_MODEL}"),
-            Flag("--show", nargs="+", choices=["layers", "weights"], help="only these tables"),
+            _own(
+                Flag("model", help=f"an engine, {_MODEL}"),
+                Flag("--show", choices=["layers", "attrs", "weights"], help="list these too", **MANY),
+                Flag(
+                    "--display-as",
+                    "--convert-to",
+                    choices=["trt"],
+                    help="as the engine's steps, with untimed tactics",
+                ),
+                pg.SHAPE_INFERENCE,
+                switch("--ignore-external-data", help="list weights without reading them"),
+                pg.DATA_FOLDER,
+                pg.MODEL_TYPE,
+                pg.ONNX_INFERENCE,
+            ),
+            Section("with --display-as trt", (own.TARGET, *own.TYPES[:3], pg.INPUT_SHAPES, own.CUSTOM_OPS)),
+            pg.LOGGING,
         ),
+    ),
+    Command(
+        "inspect data",
+        "describe saved inputs or outputs",
+        "F",
+        "outputs.json --histogram",
+        "data:inspect",
+        (
+            _own(
+                Flag("path", help="Polygraphy's .json, a folder of those, or .npz"),
+                switch("-a", "--all", help="every iteration, and not only the first"),
+                switch("-s", "--show-values", help="print the elements"),
+                switch("--histogram", help="draw their distribution"),
+                Flag(
+                    "-n",
+                    "--num-items",
+                    type=int,
+                    default=3,
+                    metavar="N",
+                    help="at each end of an axis; -1 for all (3)",
+                ),
+                Flag("--line-width", type=int, default=75, metavar="N", help="-1 for no limit (75)"),
+            ),
+            pg.LOGGING,
+        ),
+    ),
+    Command(
+        "inspect capability",
+        "say which of a model's nodes cannot be built, and why",
+        "MODEL",
+        "model.onnx",
+        "lint:capability",
+        (
+            _own(
+                Flag("model", help=_MODEL),
+                Flag("-o", "--output", metavar="DIR", help="also write the result there, as results.txt"),
+                pg.INPUT_SHAPES,
+                pg.DATA_FOLDER,
+                own.CUSTOM_OPS,
+            ),
+            pg.LOGGING,
+        ),
+    ),
+    Command(
+        "surgeon sanitize",
+        "fold constants, fix shapes, and remove what is unused",
+        "MODEL -o F",
+        "model.onnx --fold-constants -o folded.onnx",
+        "surgeon:sanitize",
+        (
+            *_surgery(
+                switch("--fold-constants", help="compute what depends on no input"),
+                Flag(
+                    "--override-input-shapes",
+                    "--override-inputs",
+                    type=values.open_shape,
+                    metavar="NAME:[N,...]",
+                    help="other shapes for the inputs; a size may be a name",
+                    **MANY,
+                ),
+                switch("--cleanup", help="remove unused nodes and weights"),
+                Noted("--toposort", "nodes are always put in order"),
+                *pg.marked_outputs("", "the model returns"),
+                Flag(
+                    "--num-passes",
+                    "--num-const-fold-passes",
+                    type=values.positive,
+                    metavar="N",
+                    help="of folding (until nothing changes)",
+                ),
+                switch("--no-fold-shapes", help="keep Shape nodes"),
+                Flag(
+                    "--fold-size-threshold",
+                    type=values.size,
+                    metavar="SIZE",
+                    help="make no constant larger than this",
+                ),
+                Noted("--partitioning=", "folding always goes on around a node that it cannot compute"),
+                switch("--no-shape-inference", help="use only the shapes that the model states"),
+                pg.FALLBACK_SHAPES,
+            ),
+            pg.DATA,
+        ),
+    ),
+    Command(
+        "surgeon extract",
+        "cut out the part between some tensors",
+        "MODEL -o F",
+        "model.onnx --inputs 'relu_3:auto:auto' --outputs pooled:auto -o part.onnx",
+        "surgeon:extract",
+        (
+            *_surgery(
+                Flag(
+                    "--inputs",
+                    type=values.cut_input,
+                    metavar="NAME:SHAPE:TYPE",
+                    help="auto may stand for either",
+                    **MANY,
+                ),
+                Flag("--outputs", type=values.typed_name, metavar="NAME:TYPE", help="likewise", **MANY),
+                Flag(
+                    "--model-input-shapes",
+                    "--model-inputs",
+                    dest="shapes",
+                    action="extend",
+                    help="the shapes that auto follows from",
+                    **pg.SHAPE_LIST,
+                ),
+                Noted("--shape-inference --do-shape-inference", "shapes are always inferred"),
+                pg.FALLBACK_SHAPES,
+            ),
+            pg.DATA,
+        ),
+    ),
+    Command(
+        "surgeon insert",
+        "put one node in place of what lies between some tensors",
+        "MODEL -o F",
+        "model.onnx --op LeakyRelu --inputs conv_out --outputs relu_out --attrs alpha=0.1 -o edited.onnx",
+        "surgeon:insert",
+        _surgery(
+            Flag("--op", required=True, help="Operator, or domain.Operator"),
+            Flag("--inputs", metavar="NAME", help="the tensors that it takes", required=True, **MANY),
+            Flag(
+                "--outputs",
+                metavar="NAME",
+                help="and gives; one that it also takes gets a new name",
+                required=True,
+                **MANY,
+            ),
+            Flag("--name", help="the node's name"),
+            Flag(
+                "--attrs", type=values.attribute, metavar="NAME=VALUE", help='1, 1.0, "text" or [1,2]', **MANY
+            ),
+            pg.SHAPE_INFERENCE,
+        ),
+    ),
+    Command(
+        "check lint",
+        "find a model's invalid and unused nodes",
+        "MODEL",
+        "model.onnx -o report.json",
+        "lint",
+        (
+            _own(
+                Flag("model", help=_MODEL),
+                _output("also write the findings, as JSON", required=False),
+                pg.INPUT_SHAPES,
+                pg.PROVIDERS,
+                pg.DATA_FOLDER,
+            ),
+            pg.DATA,
+            pg.LOGGING,
+        ),
+        concludes=True,
+    ),
+    Command(
+        "data concat",
+        "append the iterations of several files",
+        "F... -o F",
+        "monday.json tuesday.json -o both.json",
+        "data:concat",
+        _DATA_FILES,
+    ),
+    Command(
+        "data merge",
+        "unite the tensors of input and output files into an inputs file",
+        "F... -o F",
+        "inputs.json layerwise_outputs.json -o layerwise_inputs.json",
+        "data:merge",
+        _DATA_FILES,
+        aliases=("to-input",),
     ),
 )

@@ -1,22 +1,35 @@
 """tensorkiln inspect model. It reads an engine's plan and runs none of its code."""
 
+from __future__ import annotations
+
 import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tensorkiln.cli import output
+from tensorkiln.cli.subject import Subject
 from tensorkiln.data.generate import typical_sizes
 from tensorkiln.ir import dims, flow, host
 from tensorkiln.runtime import file
 from tensorkiln.runtime.plan import Plan
 
+if TYPE_CHECKING:
+    import onnx_ir
+
 
 def execute(args: Namespace) -> int:
-    if file.is_engine(args.model):
+    subject = Subject(args)
+    if subject.has_engine:
         _show_engine(file.read(args.model), args.show or ["layers", "weights"])
+    elif args.display_as:
+        args.level = 0
+        _show_plan(subject.engine.program.plan, with_steps=True)
     else:
-        _show_model(args.model)
+        _show_model(subject.model.parsed(), args)
     return 0
 
 
@@ -29,7 +42,7 @@ def _show_engine(stored: file.Stored, tables: Sequence[str]) -> None:
     nbytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in weights)
     output.field("weights", f"{len(weights)} tensors, {nbytes / 1e6:,.2f} MB")
     if stored.compiled:
-        _show_plan(stored.compiled[0], "layers" in tables)
+        _show_plan(stored.compiled[0], not {"layers", "attrs"}.isdisjoint(tables))
     else:
         output.field("note", "Another release compiled it, so it will be rebuilt when it is loaded.")
     if "weights" in tables:
@@ -59,7 +72,7 @@ def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, 
     for step in body.steps:
         if isinstance(step, flow.Run):
             yield from (
-                (each.precision, each.why, indent + each.tactic, output.nodes_text(each))
+                (each.precision, each.why, indent + each.tactic, each.label)
                 for each in plan.segments[step.segment].steps
             )
         elif isinstance(step, flow.Host):
@@ -75,19 +88,61 @@ def _rows(plan: Plan, body: flow.Body[int], indent: str) -> Iterator[tuple[str, 
                 yield from _rows(plan, inner, indent + "  ")
 
 
-def _show_model(source: str) -> None:
-    from tensorkiln.frontend.source import read_model, true_inputs
+def _tensor(value: onnx_ir.Value | None) -> str:
+    if value is None:
+        return "-"
+    return f"'{value.name}' {value.dtype.name.lower() if value.dtype else ''}{value.shape or ''}".rstrip()
 
-    model = read_model(source).parsed()
+
+def _show_model(model: onnx_ir.Model, args: Namespace) -> None:
+    from tensorkiln.frontend.source import true_inputs
+    from tensorkiln.surgeon import shapes
+
     graph = model.graph
+    if args.shape_inference:
+        shapes.infer(model)
     output.field("model", f"'{graph.name}', IR version {model.ir_version}")
     output.field(
         "opsets",
         ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in model.opset_imports.items()),
     )
     for label, tensors in (("inputs", true_inputs(graph)), ("outputs", list(graph.outputs))):
-        lines = (f"'{t.name}' {t.dtype.name.lower() if t.dtype else '?'}{t.shape or ''}" for t in tensors)
-        output.field(label, "\n".join(map(output.printable, lines)))
+        output.field(label, "\n".join(output.printable(_tensor(each)) for each in tensors))
     output.field("weights", f"{len(graph.initializers)} tensors")
+    if "weights" in args.show:
+        _show_weights(graph, args.ignore_external_data)
     counts = Counter(node.op_type for node in graph).most_common()
     output.field("nodes", f"{len(graph)}: " + ", ".join(f"{count} {op_type}" for op_type, count in counts))
+    if not {"layers", "attrs"}.isdisjoint(args.show):
+        _show_nodes(graph, "attrs" in args.show, "")
+
+
+def _show_weights(graph: onnx_ir.Graph, ignores_external_data: bool) -> None:
+    import onnx_ir
+
+    from tensorkiln.frontend.source import read_tensor
+
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        is_skipped = ignores_external_data and isinstance(value.const_value, onnx_ir.ExternalTensor)
+        numbers = (
+            "" if is_skipped else np.array2string(read_tensor(value.const_value).ravel(), 200, 4, threshold=6)
+        )
+        output.field("", output.printable(f"{_tensor(value)} {numbers}".rstrip()))
+
+
+def _show_nodes(graph: onnx_ir.Graph, with_attributes: bool, indent: str) -> None:
+    for number, node in enumerate(graph):
+        output.say(
+            f"{indent}Node {number} | {node.name or ''} [Op: {f'{node.domain}.'.lstrip('.')}{node.op_type}]",
+            "bold",
+        )
+        output.say(
+            f"{indent}    {', '.join(map(_tensor, node.inputs))} -> {', '.join(map(_tensor, node.outputs))}"
+        )
+        for name, attribute in node.attributes.items():
+            if attribute.type.name == "GRAPH":
+                output.say(f"{indent}    {name}:")
+                _show_nodes(attribute.as_graph(), with_attributes, indent + 8 * " ")
+            elif with_attributes:
+                output.say(f"{indent}    {name} = {attribute.value}")

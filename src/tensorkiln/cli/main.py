@@ -2,17 +2,29 @@
 
 import argparse
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
 from tensorkiln import Error, __version__
-from tensorkiln.cli import commands
+from tensorkiln.cli import commands, output
 
 
-def parser() -> argparse.ArgumentParser:
+def _fill(parser: argparse.ArgumentParser, command: commands.Command) -> None:
+    parser.set_defaults(**commands.DEFAULTS, command=command, parser=parser)
+    flags = {flag.names[0]: (section.title, flag) for section in command.sections for flag in section.flags}
+    common = [("common flags", flags.pop(name)[1]) for name in command.common.split()]
+    groups = {title: parser.add_argument_group(title) for title in dict([*common, *flags.values()])}
+    for title, flag in (*common, *flags.values()):
+        flag.add_to(groups[title])
+    next(iter(groups.values())).add_argument("-h", "--help", action="help", help="show this help")
+
+
+def parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the command that the `words` name gets its flags, as there are hundreds."""
     root = argparse.ArgumentParser(
-        prog="tensorkiln", description="Compile an ONNX model into a fast engine, and check that it is right."
+        prog="tensorkiln",
+        description="Compile an ONNX model into a fast engine, and check that it is right.",
+        epilog="example: tensorkiln run model.onnx",
     )
     root.add_argument("--version", action="version", version=f"tensorkiln {__version__}")
     groups = {"": root.add_subparsers(metavar="COMMAND", required=True)}
@@ -23,34 +35,50 @@ def parser() -> argparse.ArgumentParser:
             groups[group] = outer.add_subparsers(metavar="WHAT", required=True)
         subparser = groups[group].add_parser(
             name,
+            aliases=command.aliases,
             help=command.summary,
-            description=command.summary,
-            epilog=f"example:\n  tensorkiln {command.name} {command.example}",
+            usage=f"%(prog)s {command.usage} [flags]",
+            description=f"{command.summary}\n\nexample:\n  tensorkiln {command.name} {command.example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=command.abbreviates,
+            add_help=False,
         )
-        for flag in command.flags:
-            subparser.add_argument(*flag.names, **flag.options)
-        subparser.set_defaults(module=command.module or group or name, parser=subparser)
+        if not {name, *command.aliases}.isdisjoint(words[:2]):
+            _fill(subparser, command)
     return root
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
-    logging.basicConfig(format="%(message)s")
-    from tensorkiln.cli.building import load_custom_operators
-    from tensorkiln.cli.output import printable
-
+def _execute(args: argparse.Namespace) -> int:
+    module, _, function = args.command.entry.partition(":")
     try:
-        load_custom_operators(args)
+        output.listen(args.verbose, args.quiet, args.log_file)
+        for note in dict.fromkeys(args.notes):
+            output.warn(f"note: {note}")
+        if args.custom_ops:
+            importlib.import_module("tensorkiln.cli.building").load_custom_operators(args.custom_ops)
         # Only the chosen command's imports are paid for.
-        status: int = importlib.import_module(f"tensorkiln.cli.{args.module}").execute(args)
+        status: int = getattr(importlib.import_module(f"tensorkiln.cli.{module}"), function or "execute")(
+            args
+        )
+        return status
     except Error as error:
-        print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        output.complain(f"error: {error}")
     except MemoryError as error:
-        print(f"error: out of memory: {error}\nTry smaller input shapes.", file=sys.stderr)
+        output.complain(f"error: out of memory: {error}\nTry smaller input shapes.")
     except KeyboardInterrupt:
         return 130
-    else:
-        return status
+    if args.command.concludes:
+        output.outcome(False)
     return 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    is_trtexec = words[:1] == ["bench"] and {"-h", "--help"}.isdisjoint(words)
+    with output.speaking(words, is_trtexec):
+        status = 1
+        try:
+            output.banner("RUNNING")
+            return (status := _execute(parser(words).parse_args(words)))
+        finally:
+            output.banner("FAILED" if status else "PASSED")

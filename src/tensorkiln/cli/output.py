@@ -1,31 +1,118 @@
 """Drawing in the terminal. Names come from a model, so they are never read as markup or control codes."""
 
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import sys
+import time
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TextIO
 
-from rich import progress
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from tensorkiln.ir import dims
-from tensorkiln.runtime.blueprint import Blueprint
-from tensorkiln.runtime.plan import Step
+from tensorkiln import Error, __version__
 
 if TYPE_CHECKING:
     from tensorkiln.accuracy.measure import Judgement
+    from tensorkiln.runtime.blueprint import Blueprint
     from tensorkiln.tuning.contest import Progress
 
 _MOST_TENSORS = 5
+#: How many times -q must be given to hide each kind of line.
+_HIDDEN_FROM = {"V": 1, "I": 1, "W": 2, "E": 3}
+
+
+class _Voice(logging.Handler):
+    """How one command speaks. trtexec's lines start with the time and a letter for their kind."""
+
+    def __init__(self, words: Sequence[str], is_trtexec: bool, stack: ExitStack) -> None:
+        super().__init__()
+        self.command, self.start = shlex.join(["tensorkiln", *words]), time.perf_counter()
+        self.is_trtexec, self.stack, self.quiet = is_trtexec, stack, 0
+        self.file: TextIO | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), kind="V" if record.levelno < logging.WARNING else "W")
+
+
+_voice: ContextVar[_Voice] = ContextVar("voice")
+
+
+@contextmanager
+def speaking(words: Sequence[str], is_trtexec: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        voice, log = _Voice(words, is_trtexec, stack), logging.getLogger("tensorkiln")
+        stack.callback(_voice.reset, _voice.set(voice))
+        stack.callback(log.setLevel, log.level)
+        stack.callback(log.removeHandler, voice)
+        log.addHandler(voice)
+        yield
+
+
+def listen(verbose: int, quiet: int, log_file: str | None) -> None:
+    voice = _voice.get()
+    voice.quiet = quiet
+    if verbose:
+        logging.getLogger("tensorkiln").setLevel(logging.DEBUG)
+    try:
+        # Appending loses nothing, whatever the file was.
+        voice.file = voice.stack.enter_context(open(log_file, "a", encoding="utf-8")) if log_file else None  # noqa: SIM115
+    except OSError as error:
+        raise Error(f"cannot write {log_file}: {error.strerror}") from error
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    )
 
 
-def say(text: str = "", style: str = "") -> None:
-    Console(soft_wrap=True).print(Text(printable(text), style))
+def say(text: str = "", style: str = "", kind: str = "I", stream: TextIO | None = None) -> None:
+    voice = _voice.get()
+    if voice.quiet >= _HIDDEN_FROM[kind]:
+        return
+    stream = voice.file or stream or (sys.stderr if kind in "WE" else sys.stdout)
+    line = time.strftime(f"[%m/%d/%Y-%H:%M:%S] [{kind}] ") * voice.is_trtexec + printable(text)
+    if style and stream.isatty():
+        from rich.console import Console
+
+        Console(file=stream).out(line, style=style, highlight=False)
+    else:
+        print(line, file=stream, flush=True)
+
+
+def warn(text: str) -> None:
+    say(text, "yellow", "W")
+
+
+def complain(text: str) -> None:
+    for line in text.split("\n"):
+        say(line, kind="E")
+
+
+def banner(state: str) -> None:
+    """trtexec's first and last lines."""
+    if (voice := _voice.get()).is_trtexec:
+        print(
+            f"&&&& {state} TensorRT.trtexec [tensorkiln v{__version__}] # {printable(voice.command)}",
+            flush=True,
+        )
+
+
+def outcome(passed: bool) -> None:
+    """Polygraphy's last line."""
+    voice, (kind, word, style) = _voice.get(), ("I", "PASSED", "green") if passed else ("E", "FAILED", "red")
+    runtime = time.perf_counter() - voice.start
+    say(
+        f"[{kind}] {word} | Runtime: {runtime:.3f}s | Command: {voice.command}",
+        f"bold {style}",
+        kind,
+        sys.stdout,
+    )
 
 
 def field(label: str, text: str) -> None:
@@ -33,18 +120,27 @@ def field(label: str, text: str) -> None:
         say(f"{'' if number else label:<10}{line}")
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-    drawn = Table(box=None, pad_edge=False)
-    for heading in headings:
-        drawn.add_column(heading, overflow="fold")
-    for row in rows:
-        drawn.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    if (console := Console()).is_terminal:
-        console.print(drawn)
+def wrote(path: str) -> None:
+    field("wrote", path + (f" ({os.path.getsize(path) / 1e6:,.2f} MB)" if os.path.isfile(path) else ""))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> None:
+    """A cell is text, or text and its style. Outside a terminal, each row stays on one line."""
+    cells = [[(printable(c), "") if isinstance(c, str) else c for c in row] for row in (headings, *rows)]
+    voice = _voice.get()
+    if voice.is_trtexec or voice.file or voice.quiet or not sys.stdout.isatty():
+        widths = [max(len(text) for text, _ in column) for column in zip(*cells)]
+        for row in cells:
+            say("  ".join(text.ljust(width) for (text, _), width in zip(row, [*widths[:-1], 0])).rstrip())
         return
-    # In a file or a pipe, each row stays on one line.
-    for line in Console(width=100_000).render_lines(drawn, pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    drawn = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in cells[1:]:
+        drawn.add_row(*(Text(*cell) for cell in row))
+    Console().print(drawn)
 
 
 def precision(blueprint: Blueprint) -> None:
@@ -63,13 +159,19 @@ def some(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(map(printable, names[:most])) + f" and {len(names) - most} more" * (len(names) > most)
 
 
-def judgements(judged: "Iterable[Judgement]", outputs: Container[str]) -> None:
-    """The outputs; and of many other tensors, only the first that fail."""
+def telling(judged: Iterable[Judgement], outputs: Container[str]) -> tuple[list[Judgement], str]:
+    """The outputs; and of many other tensors, only the first that fail, with a line for them all."""
     rows = list(judged)
     inner = [each for each in rows if each.name not in outputs]
     failed = [each for each in inner if not each.passed]
-    if len(inner) > _MOST_TENSORS:
-        rows = [*failed[:_MOST_TENSORS], *(each for each in rows if each.name in outputs)]
+    if len(inner) <= _MOST_TENSORS or logging.getLogger("tensorkiln").isEnabledFor(logging.DEBUG):
+        return rows, ""
+    rows = [*failed[:_MOST_TENSORS], *(each for each in rows if each.name in outputs)]
+    return rows, f"Of {len(inner)} inner tensors, {len(failed) or 'none'} failed."
+
+
+def judgements(judged: Iterable[Judgement], outputs: Container[str]) -> None:
+    rows, summary = telling(judged, outputs)
     say()
     table(
         ["output", "error", "limit", "", ""],
@@ -78,46 +180,46 @@ def judgements(judged: "Iterable[Judgement]", outputs: Container[str]) -> None:
                 j.name,
                 f"{j.error:.2g}",
                 f"{j.limit:.2g}",
-                Text("ok", "green") if j.passed else Text("WRONG", "red"),
+                ("ok", "green") if j.passed else ("WRONG", "red"),
                 j.note,
             ]
             for j in rows
         ),
     )
-    if len(inner) > _MOST_TENSORS:
-        say(f"Of {len(inner)} inner tensors, {len(failed) or 'none'} failed.")
+    if summary:
+        say(summary)
     say()
 
 
-def outcome(passed: bool) -> None:
-    say(*(("PASSED", "bold green") if passed else ("FAILED", "bold red")))
-
-
-def shapes_text(shapes: Iterable[tuple[str, Sequence[dims.Dim]]]) -> str:
-    return " ".join(f"{name}:{dims.show(shape).replace(' ', '')}" for name, shape in shapes) or "no inputs"
-
-
-def nodes_text(step: Step) -> str:
-    return " + ".join(f"{name} ({op_type})" for name, op_type in step.nodes) or "(copy)"
+def shapes_text(shapes: Iterable[tuple[str, Sequence[object]]]) -> str:
+    return " ".join(f"{name}:[{','.join(map(str, shape))}]" for name, shape in shapes) or "no inputs"
 
 
 @contextmanager
-def build_progress() -> Iterator["Progress"]:
+def build_progress() -> Iterator[Progress]:
     """A bar in a terminal; elsewhere, a line for each phase."""
-    console, phases = Console(stderr=True), set()
+    from rich import progress
+    from rich.console import Console
+
+    console, phases, voice = Console(stderr=True), set(), _voice.get()
+    is_drawn = (
+        console.is_terminal
+        and not voice.quiet
+        and not logging.getLogger("tensorkiln").isEnabledFor(logging.DEBUG)
+    )
     columns = (
         progress.SpinnerColumn(),
         "{task.description}",
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
     )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress.Progress(*columns, console=console, transient=True, disable=not is_drawn) as bar:
         task = bar.add_task("building")
 
         def update(phase: str, done: int, total: int) -> None:
             bar.update(task, description=phase, completed=done, total=total)
-            if not console.is_terminal and phase not in phases:
+            if not is_drawn and phase not in phases:
                 phases.add(phase)
-                console.print(f"{phase}...", highlight=False)
+                say(f"{phase}...", stream=sys.stderr)
 
         yield update

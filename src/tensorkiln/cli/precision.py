@@ -14,7 +14,7 @@ from tensorkiln.accuracy.search import Prefix, Strategy
 from tensorkiln.cli import building, output, reporting
 from tensorkiln.cli.check import Check
 from tensorkiln.cli.subject import Subject
-from tensorkiln.cli.timing import time_calls, timing_inputs
+from tensorkiln.cli.timing import time_calls
 from tensorkiln.config import type_named
 from tensorkiln.data.stored import scripted
 from tensorkiln.errors import Error
@@ -23,7 +23,17 @@ from tensorkiln.runtime.engine import Engine
 from tensorkiln.targets.base import digest, source_digest
 
 #: Flags that change nothing about what a search finds.
-_INCIDENTAL = ("parser", "output", "report", "save_precision_plan", "show_output")
+_INCIDENTAL = (
+    "parser",
+    "command",
+    "output",
+    "report",
+    "save_precision_plan",
+    "show_output",
+    "save_debug_replay",
+    "art_dir",
+    "log_file",
+)
 
 
 def execute(args: Namespace) -> int:
@@ -35,8 +45,7 @@ def execute(args: Namespace) -> int:
     building.check_destinations(args, args.output, args.report)
     args.save_precision_plan = None
     subject = Subject(args)
-    if subject.saved:
-        raise Error(f"{args.model} is an engine, and a search needs the model")
+    subject.require_a_model()
     if not args.types and not args.precision_plan:
         args.types = ["auto"]
     if args.precision and set(args.types) == {type_named(args.precision)}:
@@ -45,7 +54,7 @@ def execute(args: Namespace) -> int:
             f"every layer may be {args.precision} already, so there is nothing to search\n"
             f"To see where error is made: tensorkiln debug blame {shlex.quote(args.model)} {flags}"
         )
-    check = Check(args, "polygraphy_debug.engine") if args.check else None
+    check = Check(subject, "polygraphy_debug.engine") if args.check else None
     subject.strategy = strategy = _strategy(subject, check)
     if strategy.journal.resumed:
         output.field("resumed", f"{strategy.journal.resumed} results of an interrupted search")
@@ -61,10 +70,10 @@ def execute(args: Namespace) -> int:
     build.engine.save(args.output, strip=args.strip_plan)
     output.field("wrote", f"{args.output} and {plan_path}")
     output.field("rebuild", _rebuild_command(subject, plan_path))
-    output.outcome(passed)
     report = {"passed": passed, "error": build.outcome.error, "curve": curve, "shares": build.plan.shares}
     reporting.write(report | {"limit": build.max_error, "data": subject.source}, subject, args)
     strategy.journal.close()
+    output.outcome(passed)
     return 0 if passed else 1
 
 
@@ -76,7 +85,7 @@ def _strategy(subject: Subject, check: Check | None) -> Strategy:
     args, prefix = subject.args, None
     if args.mode or args.dir or args.precision:
         prefix = Prefix(type_named(args.precision or "fp32"), args.dir == "reverse", args.mode == "linear")
-    feeds = next(subject.given(), None) or timing_inputs(subject.signature, dict(args.shapes))
+    feeds = subject.timing_inputs()
 
     def latency(engine: Engine) -> float:
         if engine.target.startswith("cuda"):
@@ -85,7 +94,7 @@ def _strategy(subject: Subject, check: Check | None) -> Strategy:
 
     def checked(engine: Engine) -> bool:
         assert check is not None
-        return check.passes(lambda: engine.save(check.path))
+        return check.passes(engine.blueprint.choices, lambda: engine.save(check.path))
 
     journal = Journal(cache_folder() / f"search-{_identity(subject)}.json")
     return Strategy(_metric(args.metric), checked if check else None, prefix, True, latency, journal)

@@ -2,17 +2,15 @@
 
 import fnmatch
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir
 
 from tensorkiln.accuracy.ties import recorder
 from tensorkiln.accuracy.verdict import given_samples, verify
-from tensorkiln.accuracy.witness import Witness
 from tensorkiln.building import Build
 from tensorkiln.cli import building, output
 from tensorkiln.cli.check import Check
@@ -23,8 +21,6 @@ from tensorkiln.errors import Error
 from tensorkiln.files import replacing
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
-from tensorkiln.ir.reference import Evaluation
-from tensorkiln.ir.types import Array
 from tensorkiln.surgeon.reduction import Reduced, Reduction
 
 _INPUTS = "_inputs.npz"
@@ -36,17 +32,21 @@ def execute(args: Namespace) -> int:
     paths = [Path(path) for path in (args.output, args.min_good) if path]
     building.check_destinations(args, *map(str, paths), *(str(_inputs_beside(path)) for path in paths))
     subject = Subject(args)
+    subject.require_a_model()
+    # A model that fails a user's check may be one that we cannot read.
+    if not args.check:
+        subject.graph  # noqa: B018
     model = subject.model.parsed()
     onnx_ir.external_data.load_to_model(model)
-    proto, fails = onnx_ir.to_proto(model), _by_check(args) if args.check else _by_verdict(subject)
+    proto, fails = onnx_ir.to_proto(model), _by_check(subject) if args.check else _by_verdict(subject)
     with output.build_progress() as progress:
 
         def counted(part: Reduced) -> bool:
             progress("reducing", len(proto.graph.node) - part.size, len(proto.graph.node))
             return fails(part)
 
-        for feeds in subject.inputs() if _is_readable(subject) else _inputs_without_a_graph(subject):
-            reduction = Reduction(proto, _values(subject, feeds))
+        for feeds in subject.inputs() if subject.is_readable else [subject.timing_inputs()]:
+            reduction = Reduction(proto, subject.tensors(feeds))
             if smallest := reduction.run(
                 counted, not args.no_reduce_outputs, not args.no_reduce_inputs, args.mode == "linear"
             ):
@@ -64,6 +64,7 @@ def execute(args: Namespace) -> int:
             output.field("wrote", f"{path}, and its inputs to {_inputs_beside(Path(path))}")
         elif path:
             output.field("note", f"no part passed, so {path} was not written")
+    output.outcome(True)
     return 0
 
 
@@ -77,42 +78,11 @@ def _write(part: Reduced, path: Path) -> None:
     save_npz(part.feeds, _inputs_beside(path))
 
 
-def _is_readable(subject: Subject) -> bool:
-    """A model that fails a user's check may be one that we cannot read."""
-    try:
-        return subject.graph is not None
-    except Error:
-        if not subject.args.check:
-            raise
-        return False
-
-
-def _inputs_without_a_graph(subject: Subject) -> list[Mapping[str, Array]]:
-    shell = onnx.ModelProto(
-        ir_version=subject.model.proto.ir_version, opset_import=[onnx.helper.make_opsetid("", 17)]
+def _by_check(subject: Subject) -> Callable[[Reduced], bool]:
+    check = Check(subject, "polygraphy_debug.onnx", _INPUTS)
+    return lambda part: (
+        not check.passes([list(n.output) for n in part.proto.graph.node], lambda: _write(part, check.path))
     )
-    shell.graph.input.extend(
-        t for t in subject.model.proto.graph.input if t.name in subject.model.input_names
-    )
-    shell.graph.output.extend(shell.graph.input)
-    subject.graph = import_model(read_model(shell), subject.config.profiles)
-    feeds = list(subject.inputs())
-    del subject.graph
-    return feeds
-
-
-def _values(subject: Subject, feeds: Mapping[str, Array]) -> dict[str, Array]:
-    """What each tensor is on these inputs, by our evaluator or else by ONNX Runtime."""
-    names = [name for node in subject.model.proto.graph.node for name in node.output if name]
-    if _is_readable(subject):
-        found = Evaluation(subject.graph, feeds, taps=set(names))
-        return {name: np.array(x) for name, x in (found.taps | found.outputs).items()} | dict(feeds)
-    return Witness(subject.model, names).run(feeds) | dict(feeds)
-
-
-def _by_check(args: Namespace) -> Callable[[Reduced], bool]:
-    check = Check(args, "polygraphy_debug.onnx", _INPUTS)
-    return lambda part: not check.passes(lambda: _write(part, check.path))
 
 
 def _by_verdict(subject: Subject) -> Callable[[Reduced], bool]:
@@ -127,7 +97,9 @@ def _by_verdict(subject: Subject) -> Callable[[Reduced], bool]:
             for p in (*planned, *config.pins)
             if any(n == p[0] or fnmatch.fnmatchcase(n, p[0]) for n in names)
         )
-        own = replace(config, profiles=(), pins=pins, plan=None, calibration_cache=None, max_error=1e30)
+        own = replace(
+            config, profiles=(), io_types=(), pins=pins, plan=None, calibration_cache=None, max_error=1e30
+        )
         try:
             graph = import_model(model := read_model(part.proto))
             # Data would let the build mend what is being looked for, so only 8-bit layers get any.

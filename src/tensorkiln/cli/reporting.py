@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-import statistics
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tensorkiln.benchmark.layers import step_times
 from tensorkiln.cli.subject import Subject
 from tensorkiln.files import replacing
 
@@ -35,11 +37,7 @@ def _finite(value: Any) -> Any:
 
 def _kernels(subject: Subject, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
     engine = subject.engine
-    segments = engine.program.plan.segments
-    spent = [[0.0] * len(segment.steps) for segment in segments]
-    for run in engine.trace(feeds):
-        times = zip(*(engine.context.profile(*run) for _ in range(_PROFILE_RUNS)))
-        spent[run[0]] = [before + statistics.median(each) for before, each in zip(spent[run[0]], times)]
+    medians = np.median(step_times(engine, feeds, _PROFILE_RUNS), axis=1).tolist()
     return [
         {
             "nodes": step.nodes,
@@ -48,8 +46,7 @@ def _kernels(subject: Subject, feeds: Mapping[str, Any]) -> list[dict[str, Any]]
             "tactic": step.tactic,
             "ms": 1e3 * time,
         }
-        for segment, each in zip(segments, spent)
-        for step, time in zip(segment.steps, each)
+        for step, time in zip(engine.program.plan.steps, medians)
     ]
 
 
@@ -74,7 +71,11 @@ def write(
         from tensorkiln.report.page import page
 
         blame = blame or (blame_engine(subject.build, subject.inputs()) if subject else None)
-        content = {"model": args.model, **(blame.report() | blame.depth() if blame else {}), **report}
+        content = {
+            "model": args.model + f" against {args.against}" * bool(args.against),
+            **(blame.report() | blame.depth() if blame else {}),
+            **report,
+        }
         if subject and blame:
             content["kernels"] = _kernels(subject, blame.feeds)
         text = page(_finite(content))

@@ -1,26 +1,33 @@
-"""Timing calls as a user makes them."""
+"""The shapes that a command runs, and how long a call takes as a user makes it."""
 
 import itertools
 import time
 from collections.abc import Callable, Mapping
 
-from tensorkiln.data.generate import generate, typical_sizes
-from tensorkiln.ir import dims
-from tensorkiln.ir.signature import Signature, check_names
-from tensorkiln.ir.types import Array
+from tensorkiln.errors import Error
+from tensorkiln.ir import dims, sizing
+from tensorkiln.ir.signature import Signature
 
 
-def timing_inputs(signature: Signature, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    """Generated inputs of the given shapes. Dimensions that those leave open take the size that was tuned for."""
-    check_names(shapes, [spec.name for spec in signature.inputs])
-    sizes = typical_sizes(signature)
-    for spec in signature.inputs:
+def chosen_shapes(
+    signature: Signature,
+    asked: Mapping[str, tuple[int, ...]],
+    profile: int | None,
+    preferred: Callable[[dims.Symbol], int],
+) -> dict[str, tuple[int, ...]]:
+    """For every input. A dimension that `asked` leaves open has its `preferred` size, or a valid one near that."""
+    profiles = signature.profiles or [signature.inputs]
+    if profile is not None and profile >= len(profiles):
+        raise Error(f"there is no profile {profile}: the engine has {len(profiles)}, numbered from 0")
+    own = Signature(profiles[profile or 0], (), () if signature.profiles else signature.requirements)
+    wanted = {symbol.name: preferred(symbol) for symbol in own.symbols}
+    sizes = sizing.valid_sizes(own.requirements, wanted) or wanted
+    for spec in own.inputs:
         atoms = map(dims.as_atom, spec.shape)
-        sizes |= {s.name: n for s, n in zip(atoms, shapes.get(spec.name, ())) if isinstance(s, dims.Symbol)}
-    signature.bind(
-        [shapes.get(spec.name, dims.resolve_shape(spec.shape, sizes)) for spec in signature.inputs]
-    )
-    return generate(signature, sizes)
+        sizes |= {s.name: n for s, n in zip(atoms, asked.get(spec.name, ())) if isinstance(s, dims.Symbol)}
+    shapes = {spec.name: asked.get(spec.name, dims.resolve_shape(spec.shape, sizes)) for spec in own.inputs}
+    (signature if profile is None else own).bind(shapes.values())
+    return shapes
 
 
 def time_calls(call: Callable[[], object], warm_up: float, duration: float, iterations: int) -> list[float]:

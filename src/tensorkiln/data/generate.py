@@ -18,6 +18,16 @@ def typical_sizes(signature: Signature) -> dict[str, int]:
     return sizing.valid_sizes(signature.requirements, preferred) or preferred
 
 
+def bounds_of(spec: TensorSpec) -> tuple[tuple[int, ...], ...]:
+    """An input's min, opt and max shapes."""
+    limits = list(map(dims.bounds, spec.shape))
+    return (
+        tuple(low for low, _ in limits),
+        sizing.typical_shape(spec.shape),
+        tuple(high for _, high in limits),
+    )
+
+
 def sizes_to_check(signature: Signature) -> list[dict[str, int]]:
     """Each profile's opt, min and max; and two valid sizes above 1 for each dimension that is unbounded."""
     found = []

@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,7 @@ import numpy as np
 from tensorkiln.data.stored import loaded, polygraphy_array
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, read_json, replacing
-from tensorkiln.ir import dims
-from tensorkiln.ir.signature import Signature
+from tensorkiln.ir.signature import Signature, TensorSpec
 from tensorkiln.ir.types import BOOL, Array
 
 Tensors = Mapping[str, Array]
@@ -21,22 +20,31 @@ Tensors = Mapping[str, Array]
 Run = tuple[str, Sequence[Tensors]]
 
 
+class Timed(dict[str, Array]):
+    """One iteration's outputs, with the seconds that it took."""
+
+    def __init__(self, tensors: Tensors, seconds: float | None) -> None:
+        super().__init__(tensors)
+        self.seconds = seconds
+
+
 def generated_inputs(
     signature: Signature,
     shapes: Mapping[str, tuple[int, ...]],
-    ranges: Mapping[str, tuple[float, float]],
+    contents: Mapping[str, tuple[int, ...]],
+    range_of: Callable[[TensorSpec], tuple[float, float]],
     seed: int,
     iterations: int,
 ) -> Iterator[dict[str, Array]]:
-    """Bit for bit those of Polygraphy. The range under the empty name serves the inputs that have none."""
-    smallest = {symbol.name: max(symbol.low, 1) for symbol in signature.symbols}
+    """Bit for bit those of Polygraphy. An input with `contents` is not drawn."""
     for iteration in range(iterations):
         rng, feeds = np.random.RandomState(seed + iteration), {}
         for spec in signature.inputs:
-            shape = shapes.get(spec.name, dims.resolve_shape(spec.shape, smallest))
-            low, high = ranges.get(spec.name, ranges.get("", (0, 1)))
+            shape, (low, high) = shapes[spec.name], range_of(spec)
             values: Array
-            if spec.dtype.kind in "iub":
+            if spec.name in contents:
+                values = np.array(contents[spec.name])
+            elif spec.dtype.kind in "iub":
                 top = min(int(high) + 1, 2) if spec.dtype == BOOL else int(high) + 1
                 try:
                     values = rng.randint(int(low), top, shape, spec.dtype.type)
@@ -62,8 +70,25 @@ def _write(value: Any, path: PathLike) -> None:
         )
 
 
+def _write_each(iterations: Iterable[Any], folder: PathLike) -> None:
+    """Polygraphy takes a path with no extension for a folder, with a file for each iteration."""
+    try:
+        Path(folder).mkdir(exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror}") from error
+    if any(Path(folder).iterdir()):
+        raise Error(
+            f"{folder} is not empty, and its files would be read as further iterations\nChoose another name."
+        )
+    for number, value in enumerate(iterations):
+        _write(value, Path(folder, f"{number:010}.json"))
+
+
 def save_inputs(samples: Iterable[Tensors], path: PathLike) -> None:
-    _write([dict(feeds) for feeds in samples], path)
+    if Path(path).suffix:
+        _write(list(map(dict, samples)), path)
+    else:
+        _write_each(map(dict, samples), path)
 
 
 def save_runs(runs: Sequence[Run], path: PathLike) -> None:
@@ -71,13 +96,28 @@ def save_runs(runs: Sequence[Run], path: PathLike) -> None:
         outputs = {name: {"values": x, "polygraphy_class": "LazyArray"} for name, x in tensors.items()}
         return {
             "outputs": outputs,
-            "runtime": None,
+            "runtime": tensors.seconds if isinstance(tensors, Timed) else None,
             "runner_name": runner,
             "polygraphy_class": "IterationResult",
         }
 
-    listed = [[runner, [iteration(runner, tensors) for tensors in each]] for runner, each in runs]
-    _write({"lst": listed, "polygraphy_class": "RunResults"}, path)
+    def results(part: slice) -> dict[str, Any]:
+        listed = [[runner, [iteration(runner, tensors) for tensors in each[part]]] for runner, each in runs]
+        return {"lst": listed, "polygraphy_class": "RunResults"}
+
+    if Path(path).suffix:
+        _write(results(slice(None)), path)
+    else:
+        _write_each((results(slice(n, n + 1)) for n in range(max(len(each) for _, each in runs))), path)
+
+
+def holds_outputs(path: PathLike) -> bool:
+    """As against inputs."""
+    first = min(Path(path).glob("[!.]*.json"), default=Path(path)) if Path(path).is_dir() else Path(path)
+    if first.suffix.lower() in (".npy", ".npz") or first.is_dir():
+        return False
+    content = read_json(first)
+    return isinstance(content, dict) and isinstance(content.get("lst"), list)
 
 
 def load_runs(path: PathLike) -> list[Run]:
@@ -96,7 +136,13 @@ def load_runs(path: PathLike) -> list[Run]:
             runs = [
                 (
                     str(runner),
-                    [{n: polygraphy_array(x, path) for n, x in it["outputs"].items()} for it in each],
+                    [
+                        Timed(
+                            {n: polygraphy_array(x, path) for n, x in it["outputs"].items()},
+                            it.get("runtime"),
+                        )
+                        for it in each
+                    ],
                 )
                 for runner, each in read_json(path)["lst"]
             ]

@@ -45,8 +45,8 @@ def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, M
             )
     elif isinstance(content := loaded(path, path), dict):
         yield str(path), content
-    elif len(names) == 1:
-        yield str(path), {names[0]: content}
+    elif len(names) <= 1:
+        yield str(path), {names[0] if names else path.stem: content}
     else:
         raise Error(f"{path} holds one array, and the model has {len(names)} inputs\n{_ADVICE}")
 

@@ -110,8 +110,8 @@ def without_weights(source: Model, unused: Collection[str], stored: Collection[s
         if name in gone:
             tensor.CopyFrom(emptied(tensor))
     try:
-        if source.path:
-            onnx.load_external_data_for_model(copy, str(source.path.resolve().parent))
+        if source.folder:
+            onnx.load_external_data_for_model(copy, str(source.folder))
         return bytes(copy.SerializeToString())
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot copy the graph of {source.label} into the engine: {error}") from error

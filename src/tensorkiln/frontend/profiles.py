@@ -57,7 +57,7 @@ def covering(profiles: Sequence[Mapping[str, Shape]]) -> Mapping[str, Shape]:
 
     def size(name: str, axis: int, options: Sequence[Dim]) -> Dim:
         lows, highs = zip(*map(dims.bounds, options))
-        typical = dims.resolve(options[0], sizing.typical(dims.symbols_in(options)))
+        typical = sizing.typical_shape(options)[0]
         return Symbol(f"{name}[{axis}]", min(lows), max(highs), typical).dim
 
     if uneven := [name for name in profiles[0] if len({len(each[name]) for each in profiles}) > 1]:
@@ -74,8 +74,12 @@ def _matching(name: str, declared: Declared | None, asked: ShapeRange) -> Declar
     for shape in asked:
         if len(shape) != len(declared) or any(isinstance(d, int) and d != n for d, n in zip(declared, shape)):
             shown = ", ".join("?" if size is None else str(size) for size in declared)
+            advice = (
+                "It lacks the batch axis."
+                if len(shape) == len(declared) - 1
+                else "Only its dynamic dimensions can be chosen."
+            )
             raise Error(
-                f"input '{name}' cannot have shape {dims.show(shape)}: the model declares [{shown}]\n"
-                "Only its dynamic dimensions can be chosen."
+                f"input '{name}' cannot have shape {dims.show(shape)}: the model declares [{shown}]\n{advice}"
             )
     return declared

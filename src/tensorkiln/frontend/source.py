@@ -20,12 +20,19 @@ ModelSource = PathLike | bytes | onnx.ModelProto
 
 @dataclass(frozen=True)
 class Model:
-    """`fill` gives the parsed model the weights that the protobuf lacks."""
+    """`fill` gives the parsed model the weights that the protobuf lacks. `folder` holds its external data."""
 
     label: str
     proto: onnx.ModelProto
     path: Path | None
     fill: Callable[[onnx_ir.Model], None] | None = None
+    folder: Path | None = None
+    held: onnx_ir.Model | None = None
+
+    @classmethod
+    def holding(cls, model: onnx_ir.Model) -> "Model":
+        """One that can be imported with no protobuf made of it."""
+        return cls("the model", onnx.ModelProto(), None, held=model)
 
     def whole(self) -> "Model":
         """With all of its weights in the protobuf."""
@@ -36,14 +43,34 @@ class Model:
         weights = {tensor.name for tensor in self.proto.graph.initializer}
         return [tensor.name for tensor in self.proto.graph.input if tensor.name not in weights]
 
+    @property
+    def integer_lists(self) -> dict[str, int]:
+        """The length of each input that is a fixed list of integers, and so may hold a shape."""
+        kinds = {tensor.name: tensor.type.tensor_type for tensor in self.proto.graph.input}
+        return {
+            name: kind.shape.dim[0].dim_value
+            for name, kind in kinds.items()
+            if len(kind.shape.dim) == 1 and kind.elem_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+        }
+
+    def only_inputs(self) -> "Model":
+        """A model that returns them as they are."""
+        shell = onnx.ModelProto(
+            ir_version=self.proto.ir_version, opset_import=[onnx.helper.make_opsetid("", 17)]
+        )
+        names = set(self.input_names)
+        shell.graph.input.extend(tensor for tensor in self.proto.graph.input if tensor.name in names)
+        shell.graph.output.extend(shell.graph.input)
+        return Model(self.label, shell, None)
+
     def parsed(self) -> onnx_ir.Model:
         try:
-            model = onnx_ir.from_proto(self.proto)
+            model = self.held or onnx_ir.from_proto(self.proto)
             model.graph.sort()
         except (onnx_ir.serde.SerdeError, ValueError) as error:
             raise Error(f"{self.label} is not a valid ONNX model: {_root_cause(error)}") from error
-        if self.path:
-            onnx_ir.external_data.set_base_dir(model.graph, self.path.parent.resolve())
+        if self.folder:
+            onnx_ir.external_data.set_base_dir(model.graph, self.folder)
         if self.fill:
             self.fill(model)
         return model
@@ -60,11 +87,12 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-def read_model(source: ModelSource) -> Model:
+def read_model(source: ModelSource, data_folder: PathLike | None = None) -> Model:
+    folder = Path(data_folder).resolve() if data_folder else None
     if isinstance(source, onnx.ModelProto):
-        return Model("the model", source, None)
+        return Model("the model", source, None, folder=folder)
     if isinstance(source, bytes | bytearray | memoryview):
-        return Model("the model", _parse(bytes(source), "the model"), None)
+        return Model("the model", _parse(bytes(source), "the model"), None, folder=folder)
     if not isinstance(source, str | os.PathLike):
         raise Error(
             f"a model is a path, 'hf:OWNER/REPO/FILE', bytes or a ModelProto, not {type(source).__name__}"
@@ -76,7 +104,8 @@ def read_model(source: ModelSource) -> Model:
     except OSError as error:
         raise Error(f"cannot read {label}: {error.strerror}\nGive the path of an .onnx file.") from error
     proto = _parse(content, label)
-    return Model(label, proto, _with_external_data(label, proto, path) if label.startswith("hf:") else path)
+    path = _with_external_data(label, proto, path) if label.startswith("hf:") else path
+    return Model(label, proto, path, folder=folder or path.parent.resolve())
 
 
 def _parse(content: bytes, label: str) -> onnx.ModelProto:

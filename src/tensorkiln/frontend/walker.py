@@ -31,6 +31,10 @@ READINGS_ALLOWED = 100_000
 class Located(Error):
     """An error that already names its node."""
 
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
+        super().__init__(message)
+        self.origin = origin
+
 
 class LocatedUnsupported(Located, Unsupported):
     pass
@@ -80,7 +84,7 @@ class Walker:
                 raise
             except Error as error:
                 kind = LocatedUnsupported if isinstance(error, Unsupported) else Located
-                raise kind(f"{origin}: {error}") from error
+                raise kind(f"{origin}: {error}", origin) from error
             except (
                 TypeError,
                 ValueError,
@@ -90,7 +94,7 @@ class Walker:
                 OverflowError,
             ) as error:
                 # Lowerings assume what the operator's schema promises, such as ranks and list lengths.
-                raise Located(f"{origin} does not follow its operator's schema: {error}") from error
+                raise Located(f"{origin} does not follow its operator's schema: {error}", origin) from error
             for tensor, result in zip(node.outputs, results):
                 frame.values[tensor] = result
                 if isinstance(result, Held) and min(result.options) >= 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ from tensorkiln.ir.types import Array, DType
 
 #: What an index check computes when every index is in range.
 NO_BAD_INDEX = -(2**63)
+#: No axis is this long. A check against it is of numbers that must fit int32.
+INT32_EXTENT = 2**31
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class IndexCheck:
     extent: Dim
 
     def verify(self, bad: int, sizes: Sizes) -> None:
+        if bad != NO_BAD_INDEX and self.extent == INT32_EXTENT:
+            raise Error(f"{bad} does not fit int32 in {self.where}\nKeep that tensor as int64.")
         if bad != NO_BAD_INDEX:
             extent = dims.resolve(self.extent, sizes)
             raise Error(
@@ -144,10 +148,13 @@ class Signature:
             if len(shape) != len(spec.shape) or any(
                 isinstance(dim, int) and dim != size for dim, size in zip(spec.shape, shape)
             ):
-                raise Error(
-                    f"{found}, but {dims.show(spec.shape)} is needed\n"
-                    "Reshape the input, or build for its shape if the model allows it."
+                lacks_batch = _covers(replace(spec, shape=spec.shape[1:]), shape)
+                advice = (
+                    "It lacks the batch axis: add one with array[None], or stack several samples."
+                    if lacks_batch and len(shape) < len(spec.shape)
+                    else "Reshape the input, or build for its shape if the model allows it."
                 )
+                raise Error(f"{found}, but {dims.show(spec.shape)} is needed\n{advice}")
             for dim, size in zip(spec.shape, shape):
                 if not isinstance(symbol := dims.as_atom(dim), Symbol):
                     continue

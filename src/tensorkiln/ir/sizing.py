@@ -82,5 +82,9 @@ def _gaps(shown: Sequence[int]) -> list[int]:
     return [a - b for a, b in itertools.permutations(shown, 2)]
 
 
+def typical_shape(shape: Sequence[dims.Dim]) -> tuple[int, ...]:
+    return dims.resolve_shape(shape, typical(dims.symbols_in(shape)))
+
+
 def typical(symbols: Iterable[Symbol]) -> dict[str, int]:
     return {symbol.name: symbol.typical for symbol in symbols}

@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir
-from google.protobuf.message import EncodeError
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, replacing
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import Builder
@@ -22,13 +19,14 @@ from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.types import F32, Array
 from tensorkiln.passes.forms import Scaled, quantised_weights
 from tensorkiln.passes.precision import Choice
+from tensorkiln.surgeon.edits import clean
 
 #: The first with a scale for each channel.
 _OLDEST_OPSET = 13
 
 
-def write_quantised(source: Model, graph: Graph, choices: Mapping[str, Choice], path: PathLike) -> int:
-    """Says how many nodes were quantised. `choices` are by node name."""
+def quantised(source: Model, graph: Graph, choices: Mapping[str, Choice]) -> tuple[onnx_ir.Model, int]:
+    """With the number of nodes that were quantised. `choices` are by node name."""
     model = source.parsed()
     onnx_ir.external_data.load_to_model(model)
     if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
@@ -56,23 +54,12 @@ def write_quantised(source: Model, graph: Graph, choices: Mapping[str, Choice], 
                 evaluate_values([weights], {}, {})[0], choice.form, choice.means
             )
             count += 1
-    # Old models list their weights as inputs too, which would keep the float ones alive.
-    kept = [x for x in model.graph.inputs if x.name not in model.graph.initializers]
-    model.graph.inputs.clear()
-    model.graph.inputs.extend(kept)
-    for clean in (RemoveUnusedNodesPass(), NameFixPass()):
-        clean(model)
+    clean(model)
     if not count:
         raise Error(
             "no Conv, MatMul or Gemm is in INT8, so there is nothing to write\nPermit int8, or raise the budget."
         )
-    try:
-        content = onnx_ir.to_proto(model).SerializeToString()
-    except (ValueError, EncodeError) as error:
-        raise Error("the quantised model is larger than 2 GB, which one ONNX file cannot hold") from error
-    with replacing(path) as file:
-        file.write(content)
-    return count
+    return model, count
 
 
 class _Editor:

@@ -26,10 +26,14 @@ from tensorkiln.precision_plan import SCHEMES, Calibration, Seen, Setting
 _ABOVE_PEAK, _ABOVE_SCALE = 2, 8
 #: A quantised input of the model that is this many times its calibrated peak is an error.
 _FAR_OUTSIDE = 16
+_UNMET = "Leave it out, or let the precision constraints be `prefer` and not `obey`."
 
 
 def pinned_nodes(
-    pins: Sequence[tuple[str, Setting]], names: Collection[str], products: Collection[str]
+    pins: Sequence[tuple[str, Setting]],
+    names: Collection[str],
+    products: Collection[str],
+    obeys: bool = False,
 ) -> dict[str, Setting]:
     """By node name. A later pin overrides an earlier one, and a node's exact name is never read as a pattern."""
     found: dict[str, Setting] = {}
@@ -42,9 +46,10 @@ def pinned_nodes(
             advice = f"Did you mean '{close[0]}'? " if close else ""
             raise Error(f"no node of the model matches '{pattern}'\n{advice}Was this made for another model?")
         if setting.precision != "fp32" and not any(n in products or n not in names for n in matches):
-            logging.getLogger("tensorkiln").warning(
-                "%r matches no product, and only those leave FP32", pattern
-            )
+            message = f"'{pattern}' matches no product, and only those leave FP32"
+            if obeys:
+                raise Error(f"{message}\n{_UNMET}")
+            logging.getLogger("tensorkiln").warning("%s", message)
         found |= dict.fromkeys(matches, setting)
     return found
 
@@ -64,6 +69,18 @@ class Chooser:
     def options(self, layers: Sequence[Layer]) -> list[list[Choice]]:
         return list(map(self._ladder, layers))
 
+    def check_pins(self, layers: Sequence[Layer], options: Sequence[Sequence[Choice]]) -> None:
+        for layer, (first, *_) in zip(layers, options):
+            if (pin := self._pin(layer)) and pin.precision != first.form.precision:
+                raise Error(
+                    f"'{layer.keys[0]}' cannot be {pin.precision}: {self._obstacle(layer, pin.precision)}\n{_UNMET}"
+                )
+
+    def _pin(self, layer: Layer) -> Setting | None:
+        pins = [self.pins[name] for name in layer.keys if name in self.pins]
+        pins = pins or [self.pins[name] for name in nodes_of(layer.value) if name in self.pins]
+        return max(pins, key=lambda setting: PRECISIONS.index(setting.precision), default=None)
+
     def _seen(self, layer: Layer) -> Seen | None:
         known = self.calibration.layers if self.calibration else {}
         seen = next((known[key] for key in layer.keys if key in known), None)
@@ -75,10 +92,7 @@ class Chooser:
         return seen
 
     def _ladder(self, layer: Layer) -> list[Choice]:
-        speeds, own = self.target.speeds, layer.own_precision
-        pins = [self.pins[name] for name in layer.keys if name in self.pins]
-        pins = pins or [self.pins[name] for name in nodes_of(layer.value) if name in self.pins]
-        pin = max(pins, key=lambda setting: PRECISIONS.index(setting.precision), default=None)
+        speeds, own, pin = self.target.speeds, layer.own_precision, self._pin(layer)
         if pin and pin.precision in speeds and not self._obstacle(layer, pin.precision):
             return self._choices(layer, pin)
         top = own if speeds.get(own, 0) > speeds["fp32"] and not self._obstacle(layer, own) else "fp32"

@@ -52,6 +52,7 @@ class Blueprint:
     taps: tuple[str, ...]
     refittable: bool
     invented_ranges: bool
+    io_types: tuple[tuple[str, DType], ...] = ()
 
     @cached_property
     def by_name(self) -> dict[str, WeightSpec]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -121,7 +121,7 @@ class CudaExecutor(Executor):
 
     def enqueue(
         self,
-        steps: Sequence[Step],
+        steps: Iterable[Step],
         addresses: Mapping[int, int],
         sizes: Sizes,
         stream: Stream,
@@ -300,6 +300,30 @@ class _CudaContext(Context[_Binding]):
         for block, offset, _ in bound.results:
             bound.point(block, self._memory.address + offset)
         return bound
+
+    def phases(
+        self,
+        number: int,
+        inputs: Sequence[Array],
+        sizes: Sizes,
+        one_by_one: Callable[[Sequence[Step]], Iterable[Step]] | None = None,
+    ) -> tuple[Callable[[], None], ...]:
+        """What enqueues the copy in, the kernels, and the copy out. `one_by_one` takes the place of the graph."""
+        bound, steps = self._prepared(number, inputs, sizes), self.plan.segments[number].steps
+        inwards = [(offset, inputs[position].nbytes) for position, (_, offset) in bound.inputs.items()]
+        outwards = [(offset, staged.nbytes) for _, offset, staged in bound.results]
+
+        def launch() -> None:
+            if one_by_one:
+                self.executor.enqueue(one_by_one(steps), bound.addresses, sizes, self._stream)
+            else:
+                bound.graph.launch()
+
+        return (
+            lambda: self._exchange(inwards, len(inwards), True, self.stream),
+            launch,
+            lambda: self._exchange(outwards, len(outwards), False, self.stream),
+        )
 
     def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
         with self.executor.device.entered():

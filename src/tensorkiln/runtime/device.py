@@ -176,6 +176,23 @@ class Stream:
         return driver.cuStreamGetCaptureInfo(self.handle)[4][0]
 
 
+class Event:
+    """A thread that waits for one which `sleeps` leaves its core to others."""
+
+    def __init__(self, sleeps: bool = False) -> None:
+        self.handle = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC if sleeps else 0)
+        current().release_with(self, driver.cuEventDestroy, self.handle)
+
+    def record(self, stream: Any) -> None:
+        call(driver.cuEventRecord, self.handle, stream)
+
+    def wait(self) -> None:
+        call(driver.cuEventSynchronize, self.handle)
+
+    def since(self, earlier: Event) -> float:
+        return float(call(driver.cuEventElapsedTime, earlier.handle, self.handle)) / 1000
+
+
 class Graph:
     """What `enqueue` puts on the stream, captured to be replayed with one call."""
 
@@ -204,14 +221,9 @@ class Graph:
 
     def time(self, count: int) -> list[float]:
         """Seconds on the device for each of `count` replays. One more before them hides the host's delay."""
-        events = [call(driver.cuEventCreate, 0) for _ in range(count + 1)]
+        events = [Event() for _ in range(count + 1)]
         for event in events:
             self.launch()
-            call(driver.cuEventRecord, event, self._stream.handle)
+            event.record(self._stream.handle)
         self._stream.wait()
-        seconds = [
-            call(driver.cuEventElapsedTime, start, end) / 1000 for start, end in itertools.pairwise(events)
-        ]
-        for event in events:
-            call(driver.cuEventDestroy, event)
-        return seconds
+        return [end.since(start) for start, end in itertools.pairwise(events)]

@@ -195,6 +195,10 @@ class Engine:
         self.run_through(inputs, record)
         return runs
 
+    def serialize(self, *, strip: bool = False) -> bytes:
+        """What `save` would write. `load` takes it."""
+        return b"".join(file.serialised(self.program, strip))
+
     def save(self, path: PathLike, *, strip: bool = False) -> None:
         """Writes the engine file. If that fails, a file already at `path` is left as it was.
 

@@ -6,6 +6,7 @@ part is read only by the runtime that wrote it.
 
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import struct
@@ -64,6 +65,7 @@ class Stored:
     weights: tuple[tuple[str, Array | None], ...]
     compiled: tuple[Plan, tuple[Code, ...], Code | None] | None
     identity: str
+    label: str
 
     def program(self) -> Program:
         assert self.compiled is not None and not self.is_stripped
@@ -163,7 +165,8 @@ def _checksum_of(parts: Sequence[Any]) -> int:
     return _combined(checksums)
 
 
-def write(program: Program, path: PathLike, strip: bool = False) -> None:
+def serialised(program: Program, strip: bool = False) -> list[Any]:
+    """The file in pieces, which are not copies of the weights."""
     blueprint, encode = program.blueprint, _Encoder()
     assert blueprint is not None
     weights: list[tuple[str, Array | None]] = [(name, np.asarray(array)) for name, array in program.weights]
@@ -181,8 +184,13 @@ def write(program: Program, path: PathLike, strip: bool = False) -> None:
     )
     header = text.ljust(aligned(_HEADER_START + len(text)) - _HEADER_START)
     parts = [_SIZES.pack(_HEADER_START + len(header) + encode.size, len(header)), header, *encode.blobs]
+    return [_PREFIX.pack(MAGIC, VERSION, _checksum_of(parts)), *parts]
+
+
+def write(program: Program, path: PathLike, strip: bool = False) -> None:
+    pieces = serialised(program, strip)
     with replacing(path) as file:
-        file.writelines([_PREFIX.pack(MAGIC, VERSION, _checksum_of(parts)), *parts])
+        file.writelines(pieces)
 
 
 def is_engine(path: PathLike) -> bool:
@@ -209,6 +217,9 @@ def _checked_copy(file: BinaryIO, size: int) -> tuple[Array, int]:
 
     def load(start: int) -> int:
         piece = content[start : start + _PIECE].data
+        if isinstance(file, io.BytesIO):
+            piece[:] = memoryview(file.getvalue())[start : start + _PIECE]
+            return zlib.crc32(piece)
         return zlib.crc32(piece[: os.preadv(file.fileno(), [piece], start)])
 
     starts = range(_PREFIX.size, size, _PIECE)
@@ -217,10 +228,15 @@ def _checked_copy(file: BinaryIO, size: int) -> tuple[Array, int]:
         return content, _combined(list(spread(load, starts)))
 
 
-def read(path: PathLike) -> Stored:
+def label_of(source: PathLike | bytes) -> str:
+    return "the engine" if isinstance(source, bytes) else os.fspath(source)
+
+
+def read(source: PathLike | bytes) -> Stored:
+    path = label_of(source)
     damaged = Error(f"{path} is truncated or damaged\nCopy it again, or rebuild it from the model.")
     try:
-        with Path(path).open("rb") as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             if not (start := file.read(_HEADER_START)).startswith(MAGIC):
                 kind = (
                     "is a TensorRT plan, which only TensorRT can run"
@@ -240,7 +256,7 @@ def read(path: PathLike) -> Stored:
                 raise Error(
                     f"{path} has format version {version}, and this release reads {VERSION}\nUpgrade tensorkiln."
                 )
-            if size != os.fstat(file.fileno()).st_size:
+            if size != file.seek(0, os.SEEK_END):
                 raise damaged
             content, found = _checked_copy(file, size)
     except OSError as error:
@@ -257,4 +273,5 @@ def read(path: PathLike) -> Stored:
         header["weights"],
         compiled,
         f"{found:08x}{hashlib.blake2b(text, digest_size=12).hexdigest()}",
+        path,
     )

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 
 from tensorkiln.errors import Error
 
@@ -14,6 +15,16 @@ def is_present() -> bool:
         return False
     stub_library, no_device = 34, 100
     return driver.cuInit(0) not in (stub_library, no_device)
+
+
+def choose(number: int) -> None:
+    """Makes this GPU, among the visible ones, the only one. It must come before the driver is started."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = (
+        str(number) if visible is None else "".join(visible.split(",")[number : number + 1])
+    )
+    if number and not is_present():
+        raise Error(f"there is no GPU {number}")
 
 
 def require_packages(*modules: str) -> None:

@@ -49,7 +49,8 @@ class Step:
 
     A step depends on the earlier ones that touch a block which either of them writes. `tasks` is the number
     of independent pieces of work, and `work` a rough count of the operations in all of them. `why` says what
-    chose its `precision`. In the setup, `tensors` numbers what the blocks hold.
+    chose its `precision`. In the setup, `tensors` numbers what the blocks hold. `inputs` and `outputs` describe
+    what its kernel takes and gives, apart from weights.
     """
 
     code: int
@@ -63,6 +64,12 @@ class Step:
     precision: str
     why: str
     tensors: tuple[int, ...] = ()
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return " + ".join(f"{name} ({op_type})" for name, op_type in self.nodes) or "(copy)"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ computed inside the loads of its readers, unless that would repeat work, in whic
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tensorkiln.ir import dims
@@ -92,6 +93,18 @@ class Group:
                     return tuple(rows[spread.index(a)] if a in spread else i for a, i in enumerate(index))
         return None
 
+    def why_not(self, value: Value) -> str:
+        """For a value that has no index."""
+        if isinstance(value.op, p.Product | p.Pool | p.Scan):
+            return "it needs loops of its own, over the whole of its input"
+        if isinstance(value.op, p.Reduce):
+            return "it reduces over other axes than the kernel's rows"
+        if len(self.members) >= LARGEST_GROUP:
+            return f"the kernel has {LARGEST_GROUP} operations already"
+        if isinstance(value.op, p.Map):
+            return "it needs elements from different places in the kernel's result"
+        return "it moves, repeats or leaves out elements"
+
 
 @dataclass
 class _Reading:
@@ -113,6 +126,7 @@ class Fusion:
         self.groups: list[Group] = []
         self.group_of: dict[Value, Group] = {}
         self.latest: dict[Value, int] = {}
+        self._refused: dict[Value, tuple[Group, str]] = {}
         self._grow()
         self._prune()
         self.stored = self._choose_stored()
@@ -127,6 +141,11 @@ class Fusion:
                 if ready and (index := group.index_of(value)) is not None:
                     group.members[value], self.group_of[value] = index, group
                     continue
+                if any(x in group.members for x in value.inputs):
+                    self._refused[value] = (
+                        group,
+                        group.why_not(value) if ready else "another operand is made later",
+                    )
             if (
                 self.groups
                 and latest < len(self.groups) - 1
@@ -146,6 +165,14 @@ class Fusion:
                 continue
             if _widens(value) or (isinstance(value.op, p.View) and not self._stores_well(value, group)):
                 del group.members[value], self.group_of[value]
+                self._refused[value] = group, "its readers compute it as they load, which moves less memory"
+
+    def explain(self) -> Iterator[str]:
+        """The nodes that were not fused with the kernel that feeds them, and why."""
+        for value, (group, reason) in self._refused.items():
+            inside = set().union(*(member.origins for member in group.members))
+            if group.anchor.origins and not value.static and (outside := value.origins - inside):
+                yield f"not fused: {min(outside)} after {min(group.anchor.origins)}: {reason}"
 
     def _stores_well(self, view: Value, group: Group) -> bool:
         source = view

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
@@ -62,7 +63,12 @@ def schedule(graph: Graph) -> tuple[Graph, list[Kernel]]:
     graph = _with_distinct_results(graph)
     fusion = Fusion(graph)
     if not graph.taps:
-        return graph, _Scheduler(fusion).kernels
+        kernels = _Scheduler(fusion).kernels
+        if (log := logging.getLogger("tensorkiln")).isEnabledFor(logging.DEBUG):
+            fused = (k for k in kernels if k.origins[1:] and not k.stage.writes[0].static)
+            for line in (*(f"fused: {' + '.join(map(str, k.origins))}" for k in fused), *fusion.explain()):
+                log.debug("%s", line)
+        return graph, kernels
     formed = {value for value in (*fusion.stored, *fusion.group_of) if not value.static}
     side, sources = part_of(graph.taps, formed)
     kernels = _Scheduler(fusion, set(sources.values()) - fusion.stored).kernels

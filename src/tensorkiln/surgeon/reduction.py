@@ -24,7 +24,7 @@ class Reduced:
     size: int
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def reads(node: onnx.NodeProto) -> Iterator[str]:
     """With what its subgraphs take from outside."""
     yield from filter(None, node.input)
     for graph in (g for a in node.attribute for g in (*a.graphs, *[a.g] * a.HasField("g"))):
@@ -32,7 +32,7 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
             *(t.name for t in (*graph.input, *graph.initializer)),
             *(y for n in graph.node for y in n.output),
         }
-        inner = (*(x for each in graph.node for x in _reads(each)), *(t.name for t in graph.output))
+        inner = (*(x for each in graph.node for x in reads(each)), *(t.name for t in graph.output))
         yield from (name for name in inner if name not in own)
 
 
@@ -58,15 +58,20 @@ class Reduction:
         self._tried: dict[tuple[int, ...], bool] = {}
         self.largest_passing: tuple[int, ...] = ()
 
-    def part(self, numbers: Sequence[int]) -> Reduced | None:
-        """None if it would take or give something that is not a tensor, or is not known."""
+    def part(self, numbers: Sequence[int], has_run: bool = True) -> Reduced | None:
+        """None if it would take or give something that is not a tensor, or is not known.
+
+        Unless it `has_run`, its outputs have no values yet, and so no types.
+        """
         nodes = [self.nodes[number] for number in numbers]
         made, read = (
             [y for node in nodes for y in node.output if y],
-            dict.fromkeys(x for n in nodes for x in _reads(n)),
+            dict.fromkeys(x for n in nodes for x in reads(n)),
         )
         needed = [name for name in read if name not in self._weights and name not in set(made)]
-        outputs = [y for y in made if (y not in read or y in self._outputs) and y in self._values]
+        outputs = [
+            y for y in made if (y not in read or y in self._outputs) and (y in self._values or not has_run)
+        ]
         if not outputs or any(name not in self._values for name in needed):
             return None
         arrays = {name: self._values[name] for name in needed}
@@ -78,7 +83,7 @@ class Reduction:
             nodes,
             self._proto.graph.name or "reduced",
             [_described(*pair) for pair in feeds.items()],
-            [_described(name, self._values[name]) for name in outputs],
+            [_described(y, self._values[y]) if has_run else onnx.ValueInfoProto(name=y) for y in outputs],
             [numpy_helper.from_array(arrays[name], name) for name in arrays if name in fixed],
         )
         for name in filter(self._weights.__contains__, read):
@@ -133,5 +138,5 @@ class Reduction:
         for number in reversed(numbers):
             if not wanted.isdisjoint(self.nodes[number].output):
                 kept.append(number)
-                wanted.update(_reads(self.nodes[number]))
+                wanted.update(reads(self.nodes[number]))
         return kept[::-1]

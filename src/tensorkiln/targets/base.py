@@ -77,8 +77,8 @@ class Target(Protocol):
     def largest_buffer(self) -> int:
         """The most elements that a kernel can index."""
 
-    def candidates(self, stage: Stage, sizes: Sizes) -> list[Candidate]:
-        """At least one, with the likeliest winner first."""
+    def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
+        """At least one, with the likeliest winner first. A `wide` field has all of those, and unlikely ones too."""
 
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         """In order; None for a launch that does not fit the hardware."""

@@ -1,6 +1,7 @@
 """From the name that a user gives, or none, to a target."""
 
 import logging
+import os
 
 from tensorkiln.errors import Error
 from tensorkiln.runtime import gpu
@@ -9,6 +10,7 @@ from tensorkiln.targets.base import Target
 
 def choose_target(name: str | None, fall_back: bool = True) -> Target:
     """With no name: the GPU if there is one, else the CPU. An unusable GPU is an error unless `fall_back`."""
+    name = name or os.environ.get("TENSORKILN_TARGET") or None
     if name is None and gpu.is_present():
         try:
             return choose_target("cuda")

@@ -10,8 +10,8 @@ import numpy as np
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.flow import Body
-from tensorkiln.ir.graph import Origin
-from tensorkiln.ir.primitives import Watch
+from tensorkiln.ir.graph import Origin, Value
+from tensorkiln.ir.primitives import Input, Watch
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime.plan import Block, Code, Kind, Plan, Program, Segment, Step
@@ -38,6 +38,14 @@ class _Use:
     launch: Launch
     tensors: list[Tensor]
     kernel: Placed
+
+
+def _described(tensors: Sequence[Tensor]) -> tuple[TensorSpec, ...]:
+    values = (x for x in tensors if isinstance(x, Value) and not x.static)
+    return tuple(
+        TensorSpec(x.op.name if isinstance(x.op, Input) else min(x.names, default=""), x.dtype, x.shape)
+        for x in values
+    )
 
 
 class Linker:
@@ -151,6 +159,8 @@ class Linker:
                 nodes=tuple((origin.name, origin.op_type) for origin in use.kernel.origins),
                 precision=use.kernel.precision,
                 why=use.kernel.why,
+                inputs=_described(use.tensors[: len(launch.stage.reads)]),
+                outputs=_described(use.tensors[len(launch.stage.reads) :]),
             )
 
         return tuple(map(step, uses))

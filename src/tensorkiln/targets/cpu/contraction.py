@@ -58,7 +58,7 @@ class Tiled:
     dot: Dot
 
     @classmethod
-    def candidates(cls, stage: Contraction, isa: Isa, dot: Dot, sizes: Sizes) -> Iterator[Tiled]:
+    def candidates(cls, stage: Contraction, isa: Isa, dot: Dot, sizes: Sizes, wide: bool) -> Iterator[Tiled]:
         batch, m, n, taps, k = (
             max(dims.resolve(axis.extent, sizes), 1) for axis in (*stage.axes, stage.tap, stage.k)
         )
@@ -73,12 +73,15 @@ class Tiled:
         # A tile of one row would be very slow if more came than it was tuned for.
         has_few_rows = dims.at_most(stage.axes[1].extent, 2)
         ranked = sorted((tile for tile in isa.tiles if tile[0] > 1 or has_few_rows), key=cost)
-        for rows, vectors in [tile for tile in ranked if cost(tile) <= 1.1 * cost(ranked[0])][:3]:
+        likely = [tile for tile in ranked if cost(tile) <= 1.1 * cost(ranked[0])][:3]
+        for rows, vectors in ranked[:5] if wide else likely:
             panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
             # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
             tallest = min(_TALLEST_BLOCK, max(2**17 // k, 128)) // rows
             blocks = max(-(-row_tiles // tallest), min(-(-_ENOUGH_TASKS // panels), row_tiles // 4))
             yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n > m, dot)
+            if wide:
+                yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n <= m, dot)
 
     @property
     def columns(self) -> int:

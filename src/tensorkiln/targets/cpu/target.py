@@ -78,7 +78,7 @@ class Cpu:
     def toolchain(self) -> str:
         return digest(self.name, self._triple, llvmlite.__version__, source_digest())
 
-    def candidates(self, stage: Stage, sizes: Sizes) -> list[Candidate]:
+    def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
         plain = stage.untapped
         if isinstance(stage, Attention):
             copies, stage = _widened(stage, "q", "k", "v")
@@ -91,23 +91,27 @@ class Cpu:
         if not stage.reduces_rows and all(
             stride(store.offset, stage.axes[2]) in (0, 1, None) for store in plain.stores
         ):
-            return self._products(stage, sizes)
+            return self._products(stage, sizes, wide)
         # Stores in another layout, such as a channels-first output, may be better off in a pass of their own.
         product, epilogue = defer_epilogue(stage)
-        deferred = [first + self.candidates(epilogue, sizes)[0] for first in self._products(product, sizes)]
-        return deferred if stage.reduces_rows else deferred + self._products(stage, sizes)[:1]
+        deferred = [
+            first + self.candidates(epilogue, sizes)[0] for first in self._products(product, sizes, wide)
+        ]
+        return deferred if stage.reduces_rows else deferred + self._products(stage, sizes, False)[:1]
 
     def _before(self, copies: Sequence[Loops], sizes: Sizes) -> Candidate:
         return tuple(launch for copy in copies for launch in self.candidates(copy, sizes)[0])
 
-    def _products(self, stage: Contraction, sizes: Sizes) -> list[Candidate]:
+    def _products(self, stage: Contraction, sizes: Sizes, wide: bool) -> list[Candidate]:
         copies: list[Loops] = []
         if stage.dtype == F32 and not dot_for(stage.a.dtype, self.isa):
             copies, stage = _widened(replace(stage, b=stage.b.cast(F32)), "a")
         if not (dot := dot_for(stage.a.dtype, self.isa)):
             return self.candidates(stage.as_loops(), sizes)
         padding, stage = in_whole_words(stage)
-        packed = ((tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, dot, sizes))
+        packed = (
+            (tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, dot, sizes, wide)
+        )
         return [
             (*self._before([*copies, *padding, packing], sizes), Launch(product, tactic))
             for tactic, packing, product in packed

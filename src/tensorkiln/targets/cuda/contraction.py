@@ -39,7 +39,7 @@ class Tiles:
     stages: int
 
     @classmethod
-    def candidates(cls, stage: Contraction, gpu: Hardware, sizes: Sizes) -> Iterator[Tiles]:
+    def candidates(cls, stage: Contraction, gpu: Hardware, sizes: Sizes, wide: bool) -> Iterator[Tiles]:
         """The best by a rough model of the time; without a device, its first choice is the one that is used."""
         problem = dims.resolve_shape([axis.extent for axis in (*stage.axes, stage.tap, stage.k)], sizes)
         batch, m, n, taps, k = (max(size, 1) for size in problem)
@@ -75,12 +75,12 @@ class Tiles:
         options.sort(key=lambda tiles: tiles._cycles(stage, problem, gpu))
         crowded = [] if is_single else list(cls._crowded((batch, m, n, taps, k), itemsize, gpu))
         if len(crowded) > 3:
-            yield from dict.fromkeys([*crowded, *options[:2]])
+            yield from dict.fromkeys([*crowded, *options[: 3 * _FINALISTS if wide else 2]])
             return
         # The model is least sure about splitting, so both kinds are always timed.
         whole = [tiles for tiles in options if tiles.parts == 1][: _FINALISTS // 2]
         yield from list(dict.fromkeys([*options[: _FINALISTS // 2], *crowded, *whole, *options]))[
-            : _FINALISTS // (1 + is_single)
+            : 3 * _FINALISTS if wide else _FINALISTS // (1 + is_single)
         ]
 
     @classmethod

@@ -75,7 +75,7 @@ class Cuda:
     def toolchain(self) -> str:
         return digest(self.gpu, importlib.metadata.version("triton"), source_digest())
 
-    def candidates(self, stage: Stage, sizes: Sizes) -> list[Candidate]:
+    def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
         if isinstance(stage, Attention):
             return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
         if isinstance(stage, Loops):
@@ -89,7 +89,7 @@ class Cuda:
         has_tiles = stage.dtype == F32 or (stage.a.dtype == I8 and "int8" in self.abilities.speeds)
         return [
             before + self._product(stage, tiles, sizes)
-            for tiles in (Tiles.candidates(stage, self.gpu, sizes) if has_tiles else [None])
+            for tiles in (Tiles.candidates(stage, self.gpu, sizes, wide) if has_tiles else [None])
         ]
 
     def _product(self, stage: Contraction, tiles: Tiles | None, sizes: Sizes) -> Candidate:

@@ -1,0 +1,141 @@
+"""Polygraphy's and trtexec's rules for comparing a tensor with its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.accuracy.measure import Judgement, relative_error
+from tensorkiln.ir.types import BOOL, F64, Array, is_float
+
+#: Polygraphy's, by the names of its flags.
+DEFAULTS: dict[str, Any] = {
+    "atol": 1e-5,
+    "rtol": 1e-5,
+    "check_error_stat": "elemwise",
+    "error_quantile": 0.99,
+    "index_tolerance": 0,
+    "l2": 1e-5,
+    "cosine_similarity": 0.997,
+    "psnr": 30.0,
+    "snr": 20.0,
+}
+
+
+def _cosine(a: Array, b: Array) -> float:
+    lengths = np.linalg.norm(a), np.linalg.norm(b)
+    return (
+        float(not any(lengths)) if 0 in lengths else float(np.clip(np.vdot(a, b) / np.prod(lengths), -1, 1))
+    )
+
+
+def _decibels(signal: float, a: Array, b: Array) -> float:
+    noise = np.mean((a - b) ** 2)
+    return np.inf if noise == 0 else float(10 * np.log10(signal / noise))
+
+
+#: Each with whether more is better.
+_SCORES: dict[str, tuple[Callable[[Array, Array], float], bool]] = {
+    "l2": (lambda a, b: float(np.linalg.norm(a - b)), False),
+    "cosine_similarity": (_cosine, True),
+    "psnr": (lambda a, b: _decibels(a.max() ** 2 if a.max() > 0 else 1.0, a, b), True),
+    "snr": (lambda a, b: _decibels(np.mean(a**2), a, b), True),
+}
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """All of the `rules` must hold. A setting is by tensor name, and the empty name serves all the others."""
+
+    rules: tuple[str, ...] = ("simple",)
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    infinities_are_equal: bool = False
+
+    def _setting(self, kind: str, name: str) -> Any:
+        given = self.settings.get(kind, {})
+        return given.get(name, given.get("", DEFAULTS[kind]))
+
+    def judge(self, name: str, found: Array, reference: Array) -> Judgement:
+        """The two have one shape."""
+        if not found.size:
+            return Judgement(name, 0.0, 0.0, True, "It is empty")
+        with np.errstate(all="ignore"):
+            results = [self._apply(rule, name, found, reference) for rule in self.rules]
+        failed = [note for passed, note in results if not passed]
+        notes = failed or [note for _, note in results]
+        return Judgement(name, relative_error(found, reference), 0.0, not failed, "; ".join(notes))
+
+    def _apply(self, rule: str, name: str, found: Array, reference: Array) -> tuple[bool, str]:
+        if rule == "simple":
+            return self._simple(name, found, reference)
+        if rule == "indices":
+            slack = self._setting("index_tolerance", name)
+            passed = _in_order(np.atleast_1d(found), np.atleast_1d(reference), slack)
+            return (
+                passed,
+                f"Indices {'are' if passed else 'are not'} within {slack} places of the reference's",
+            )
+        (score, is_a_floor), limit = _SCORES[rule], self._setting(rule, name)
+        value = score(found.astype(F64).ravel(), reference.astype(F64).ravel())
+        passed = value >= limit if is_a_floor else value <= limit
+        return passed, f"{rule} is {value:.6g}, and must be at {'least' if is_a_floor else 'most'} {limit:g}"
+
+    def _simple(self, name: str, found: Array, reference: Array) -> tuple[bool, str]:
+        """An element, or a statistic, fails if it is beyond both tolerances. NaN is beyond any."""
+        atol, rtol, statistic = (self._setting(kind, name) for kind in ("atol", "rtol", "check_error_stat"))
+        a, b = (
+            np.atleast_1d(x).astype(np.result_type(x.dtype, np.float32) if is_float(x.dtype) else F64)
+            for x in (found, reference)
+        )
+        distance = np.abs(a - b)
+        if self.infinities_are_equal:
+            distance[a == b] = 0
+        ratio = distance / np.where(
+            b == 0, np.finfo(float).eps if is_float(reference.dtype) else 0, np.abs(b)
+        )
+        if statistic != "elemwise":
+            extra = [self._setting("error_quantile", name)] if statistic == "quantile" else []
+            distance, ratio = (np.atleast_1d(getattr(np, statistic)(x, *extra)) for x in (distance, ratio))
+        wrong, limits = ~(distance <= atol) & ~(ratio <= rtol), f"(rel={rtol}, abs={atol})"
+        if not wrong.any():
+            return True, f"Difference is within tolerance {limits}"
+        needed = f"; it would need --atol {_above(distance[wrong])} or --rtol {_above(ratio[wrong])}"
+        return False, f"Difference exceeds tolerance {limits}" + needed * (found.dtype != BOOL)
+
+
+def _above(errors: Array) -> str:
+    """Two digits that are enough for all of them."""
+    return f"{1.05 * float(errors.max()):.2g}"
+
+
+def _in_order(found: Array, reference: Array, slack: int) -> bool:
+    """Each index is within `slack` places of where the reference first has it. The last `slack` are excused."""
+    length = found.shape[-1]
+    for ours, theirs in zip(found.reshape(-1, length).tolist(), reference.reshape(-1, length).tolist()):
+        first = {value: place for place, value in reversed(list(enumerate(theirs)))}
+        for place, value in enumerate(ours[: max(length - slack, 0)]):
+            if value != theirs[place] and abs(first.get(value, np.inf) - place) > slack:
+                return False
+    return True
+
+
+def loss(algorithm: str, found: Array, reference: Array, atol: float, rtol: float) -> float:
+    """trtexec's. It is NaN if either array has one."""
+    a, b = found.astype(F64).ravel(), reference.astype(F64).ravel()
+    if not a.size:
+        return 0.0
+    with np.errstate(all="ignore"):
+        distance = np.where(a == b, 0, np.abs(a - b))
+        losses: dict[str, Callable[[], Any]] = {
+            "l0": lambda: np.mean(
+                ~((a == b) | (distance <= atol + rtol * np.abs(b)) & np.isfinite(distance))
+            ),
+            "l1": distance.mean,
+            "l2": lambda: np.mean(distance**2),
+            "lInf": distance.max,
+            "cos": lambda: 1 - _cosine(a, b),
+        }
+        return float(losses[algorithm]())

@@ -1,0 +1,1 @@
+"""Timing an engine as trtexec does, and describing its steps."""

@@ -1,0 +1,130 @@
+"""tensorkiln surgeon sanitize, extract and insert"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+import onnx_ir
+
+from tensorkiln.cli import building, output
+from tensorkiln.cli.subject import Subject
+from tensorkiln.errors import Error
+from tensorkiln.frontend.source import Model
+from tensorkiln.surgeon import edits, folding, halving, saving, shapes
+
+
+def _opened(args: Namespace) -> tuple[Subject, onnx_ir.Model]:
+    """The result may replace the model, as in Polygraphy."""
+    building.check_destinations(Namespace(**vars(args) | {"model": None}), args.output)
+    subject = Subject(args)
+    subject.require_a_model()
+    return subject, subject.model.parsed()
+
+
+def _measure(subject: Subject, model: onnx_ir.Model) -> None:
+    """Gives each tensor the shape that it has when the model, as it is now, is run."""
+    onnx_ir.external_data.load_to_model(model)
+    running = Subject(subject.args)
+    running.model = Model(subject.model.label, onnx_ir.to_proto(model), None)
+    running.is_readable  # noqa: B018
+    running.are_polygraphys = not running.has_data
+    shapes.impose(model, running.tensors(running.timing_inputs()))
+
+
+def mark_outputs(
+    subject: Subject, model: onnx_ir.Model, wanted: Sequence[str], unwanted: Sequence[str]
+) -> None:
+    if not wanted and not unwanted:
+        return
+    made = [value.name for node in model.graph for value in node.outputs if value.name]
+    inner = {value.name for node in model.graph if node.op_type != "Constant" for value in node.outputs}
+    chosen = [
+        name
+        for word in building.patterns(wanted)
+        for name in building.by_name([(word, None)], made, "tensor")
+        if name in inner or name == word
+    ]
+    names = dict.fromkeys(chosen or (value.name or "" for value in model.graph.outputs))
+    edits.set_outputs(model, [name for name in names if not building.matches(name, unwanted)])
+
+
+def finish(subject: Subject, model: onnx_ir.Model, infers: bool) -> int:
+    args = subject.args
+    if infers or not shapes.are_known(model.graph.outputs):
+        shapes.infer(model)
+    if not shapes.are_known(model.graph.outputs):
+        _measure_ends(subject, model)
+    if args.fp_to_fp16:
+        model, clamped = halving.halved(model)
+        if clamped:
+            output.warn(f"numbers beyond float16's range were clamped in {output.some(clamped)}")
+    model.graph.sort()
+    if objection := saving.objection(model):
+        if not saving.objection(subject.model.parsed()):
+            raise Error(f"the result would not be a valid model: {objection}")
+        output.warn(f"ONNX's checker refuses the model, before the edit as after it: {objection}")
+    saving.save(model, args.output, args.save_external_data, args.external_data_size_threshold, subject.model)
+    output.field("nodes", f"{len(subject.model.proto.graph.node)} before, {len(model.graph)} after")
+    output.wrote(args.output)
+    return 0
+
+
+def _measure_ends(subject: Subject, model: onnx_ir.Model) -> None:
+    """ONNX wants a type and a rank for each input and output. Where inference has none, a run gives them."""
+    unknown = [
+        value for value in (*model.graph.inputs, *model.graph.outputs) if not shapes.are_known([value])
+    ]
+    try:
+        subject.is_readable  # noqa: B018
+        tensors = subject.tensors(subject.timing_inputs())
+    except Error as error:
+        raise Error(
+            f"the type and rank of '{unknown[0].name}' cannot be inferred, nor found by a run: {error}"
+        ) from error
+    for value in unknown:
+        if (array := tensors.get(value.name or "")) is not None:
+            shapes.describe(
+                value,
+                value.dtype or onnx_ir.DataType.from_numpy(array.dtype),
+                value.shape or [None] * array.ndim,
+            )
+
+
+def sanitize(args: Namespace) -> int:
+    subject, model = _opened(args)
+    if args.override_input_shapes:
+        shapes.override(model, building.by_name(args.override_input_shapes, subject.input_names))
+    mark_outputs(subject, model, args.outputs, args.exclude_outputs)
+    if args.force_fallback_shape_inference:
+        _measure(subject, model)
+    if args.fold_constants:
+        options = folding.Options(
+            args.num_passes, not args.no_fold_shapes, not args.no_shape_inference, args.fold_size_threshold
+        )
+        folding.fold(model, options)
+    if args.cleanup or args.fold_constants:
+        edits.clean(model)
+    return finish(subject, model, infers=not args.no_shape_inference and not args.fold_constants)
+
+
+def _type(name: str) -> onnx_ir.DataType | None:
+    return None if name == "auto" else onnx_ir.DataType.from_numpy(building.element_type(name))
+
+
+def extract(args: Namespace) -> int:
+    subject, model = _opened(args)
+    if args.shapes:
+        shapes.override(model, building.by_name(args.shapes, subject.input_names))
+    if args.force_fallback_shape_inference:
+        _measure(subject, model)
+    shapes.infer(model)
+    inputs = [(name, shape, _type(kind)) for name, shape, kind in args.inputs]
+    part = edits.extract(model, inputs, [(name, _type(kind)) for name, kind in args.outputs])
+    if not shapes.are_known(part.graph.inputs):
+        _measure_ends(subject, part)
+    return finish(subject, part, infers=True)
+
+
+def insert(args: Namespace) -> int:
+    subject, model = _opened(args)
+    edits.insert(model, args.op, args.inputs, args.outputs, args.name, dict(args.attrs))
+    return finish(subject, model, infers=args.shape_inference)

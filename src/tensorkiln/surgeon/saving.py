@@ -1,0 +1,81 @@
+"""Checking an edited model, and writing it whole or not at all."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import onnx
+import onnx_ir
+from onnx_ir.passes.common import CheckerPass
+
+from tensorkiln.errors import Error
+from tensorkiln.files import PathLike, replacing
+from tensorkiln.frontend.constants import constants_of
+from tensorkiln.frontend.source import Model, read_tensor
+
+#: Protobuf holds 2 GB, and the nodes need some of that.
+_LARGEST_INLINE = 2**31 - 2**27
+
+
+def load_weights(model: onnx_ir.Model) -> None:
+    """External data becomes arrays, which stay mapped from their file."""
+    for _, tensor, replace in constants_of(model):
+        if isinstance(tensor, onnx_ir.ExternalTensor):
+            replace(onnx_ir.Tensor(read_tensor(tensor), tensor.dtype, name=tensor.name))
+
+
+def objection(model: onnx_ir.Model) -> str | None:
+    """What ONNX's checker has against it."""
+    load_weights(model)
+    try:
+        CheckerPass()(model)
+    except (onnx.checker.ValidationError, onnx_ir.passes.PassError, onnx_ir.serde.SerdeError) as error:
+        return " ".join(str(error.__cause__ or error).split())[:400]
+    return None
+
+
+def save(
+    model: onnx_ir.Model,
+    path: PathLike,
+    data_name: str | None = None,
+    threshold: int = 1024,
+    source: Model | None = None,
+) -> None:
+    """With a `data_name`, even an empty one, weights of `threshold` bytes and more go to a file beside the model.
+
+    The external data of the `source` is replaced only along with that model.
+    """
+    load_weights(model)
+    final = Path(path)
+    if data_name is None and sum(tensor.nbytes for _, tensor, _ in constants_of(model)) < _LARGEST_INLINE:
+        with replacing(final) as file:
+            file.write(onnx_ir.to_proto(model).SerializeToString())
+        return
+    data = Path(data_name or f"{final.name}.data")
+    if data.name != str(data) or data.name == final.name:
+        raise Error(f"the external data needs a plain name of its own, beside the model, and not {data}")
+    if source and source.folder and not (source.path and source.path.resolve() == final.resolve()):
+        entries = (
+            e
+            for tensor in source.proto.graph.initializer
+            for e in tensor.external_data
+            if e.key == "location"
+        )
+        if (final.parent / data).resolve() in {
+            source.path and source.path.resolve(),
+            *((source.folder / e.value).resolve() for e in entries),
+        }:
+            raise Error(f"cannot write {data}: it belongs to {source.label}\nChoose another name.")
+    try:
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial") as folder:
+            onnx_ir.save(
+                model,
+                Path(folder, final.name),
+                "protobuf",
+                external_data=data,
+                size_threshold_bytes=threshold,
+            )
+            for name in (name for name in (data, final.name) if Path(folder, name).exists()):
+                os.replace(Path(folder, name), final.parent / name)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from error
