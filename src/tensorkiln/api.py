@@ -15,7 +15,7 @@ from tensorkiln.loading import load_program
 from tensorkiln.precision_plan import PrecisionPlan
 from tensorkiln.refitting import refitted
 from tensorkiln.runtime import engine as runtime
-from tensorkiln.runtime.file import label_of, read
+from tensorkiln.runtime.file import Stored, read
 from tensorkiln.runtime.plan import Program
 from tensorkiln.timing_cache import TimingCache
 from tensorkiln.weight_files import read_weights
@@ -146,25 +146,32 @@ def load(
     target: "cpu" or "cuda", to rebuild an engine that is for the other.
     threads: how many CPU threads it uses.
     """
-    engine = opened(path, weights, target, _checked_threads(threads), data, keep_ranges)
-    if engine.blueprint.invented_ranges:
+    refuse_invented_ranges(stored := read(path))
+    return ready(stored, weights, target, _checked_threads(threads), data, keep_ranges)
+
+
+def refuse_invented_ranges(stored: Stored) -> None:
+    if stored.blueprint.invented_ranges:
         raise Error(
-            f"{label_of(path)} was calibrated on generated inputs, so it is good for timing only\n"
+            f"{stored.label} was calibrated on generated inputs, so it is good for timing only\n"
             "Build it again with sample data, or with a calibration cache."
         )
-    return engine
 
 
-def opened(
-    path: PathLike | bytes,
+def opened(path: PathLike | bytes, weights: WeightSource | None, target: str | None) -> Engine:
+    """As `load`, but it takes an engine with invented ranges too."""
+    return ready(read(path), weights, target)
+
+
+def ready(
+    stored: Stored,
     weights: WeightSource | None,
     target: str | None,
     threads: int | None = None,
     data: Data | None = None,
     keep_ranges: bool = False,
 ) -> Engine:
-    """As `load`, but it takes an engine with invented ranges too."""
-    program, new = load_program(read(path), weights, target)
+    program, new = load_program(stored, weights, target)
     engine = Engine(program, threads)
     if new:
         engine.refit(new, data=data, keep_ranges=keep_ranges)

@@ -87,6 +87,9 @@ def rebuilt(
     # The copy in the engine has lost the weights that no node uses, which a refit may still name.
     unused = tuple(spec for spec in blueprint.weights if spec.name not in program.blueprint.by_name)
     kept = replace(
-        program.blueprint, precision=blueprint.precision, weights=program.blueprint.weights + unused
+        program.blueprint,
+        verbosity=blueprint.verbosity,
+        precision=blueprint.precision,
+        weights=program.blueprint.weights + unused,
     )
     return replace(program, blueprint=kept)

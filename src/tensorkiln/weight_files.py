@@ -15,7 +15,7 @@ from tensorkiln.runtime.blueprint import Blueprint
 from tensorkiln.runtime.dlpack import Tensor, borrowed
 
 if TYPE_CHECKING:
-    from tensorkiln.frontend.source import ModelSource
+    from tensorkiln.frontend.source import Model, ModelSource
 
     WeightSource = Mapping[str, Any] | ModelSource
 
@@ -41,10 +41,15 @@ def read_weights(source: "WeightSource", blueprint: Blueprint) -> dict[str, Tens
     if path and path.suffix.lower() == ".safetensors":
         return dict(_safetensors(path))
 
-    from tensorkiln.frontend.constants import constants_of, structure_of
-    from tensorkiln.frontend.source import read_model, read_tensor
+    from tensorkiln.frontend.source import read_model
 
-    model = read_model(source)
+    return weights_of(read_model(source), blueprint)
+
+
+def weights_of(model: "Model", blueprint: Blueprint) -> dict[str, Tensor]:
+    from tensorkiln.frontend.constants import constants_of, structure_of
+    from tensorkiln.frontend.source import read_tensor
+
     parsed = model.parsed()
     if structure_of(parsed) != blueprint.structure:
         raise Error(

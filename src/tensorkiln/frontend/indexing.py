@@ -122,7 +122,7 @@ def reverse_sequence(
 def _true_positions(g: Context, chosen: Value) -> Value:
     """Where a vector is true. The host reads how many there are."""
     (count,) = g.extents(g.reduce("sum", chosen.cast(I64), [0]))
-    return g.compact(chosen, count)
+    return g.compact(chosen, g.named(dims.minimum(count, chosen.size)))
 
 
 @lowers("NonZero")

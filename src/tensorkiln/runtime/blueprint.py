@@ -39,7 +39,8 @@ class Blueprint:
     """`model` is the ONNX model without the data of the stored weights, and `structure` a digest of its nodes.
 
     `precision` names the types that were permitted, `choices` is the precision plan, and `shapes` the profiles,
-    as JSON. With `invented_ranges`, 8-bit layers were calibrated on generated inputs.
+    as JSON. With `invented_ranges`, 8-bit layers were calibrated on generated inputs. `io_types` are
+    those of the inputs and outputs that differ from the model's, and `verbosity` is how much TensorRT's inspector says.
     """
 
     model: bytes
@@ -53,6 +54,7 @@ class Blueprint:
     refittable: bool
     invented_ranges: bool
     io_types: tuple[tuple[str, DType], ...] = ()
+    verbosity: str = "layer_names_only"
 
     @cached_property
     def by_name(self) -> dict[str, WeightSpec]:

@@ -236,8 +236,7 @@ class _CudaContext(Context[_Binding]):
         self._uploaded = None
 
     def wait(self, stream: int | None) -> None:
-        with self.executor.device.entered():
-            call(driver.cuStreamSynchronize, stream)
+        device.wait(stream)
 
     def _exchange(self, spans: Sequence[tuple[int, int]], count: int, inwards: bool, stream: Any) -> None:
         """Between pinned and device memory; in one piece, if these are all `count` of the arrays."""

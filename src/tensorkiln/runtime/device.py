@@ -140,6 +140,11 @@ def address_of(array: Tensor) -> int:
     return array.address if isinstance(array, DeviceArray) else int(array.ctypes.data)
 
 
+def wait(stream: int | None) -> None:
+    with current().entered():
+        call(driver.cuStreamSynchronize, stream)
+
+
 def copy(destination: Tensor, source: Tensor) -> None:
     """Between contiguous arrays anywhere, after what is on the default stream."""
     with current().entered():

@@ -56,7 +56,7 @@ def _check(name: str, buffer: Tensor, shape: tuple[int, ...], dtype: DType) -> N
         raise Error(f"the buffer for output '{name}' is {have}, and {want} is needed")
 
 
-def _copy(destination: Tensor, source: Tensor) -> None:
+def copy(destination: Tensor, source: Tensor) -> None:
     if isinstance(destination, np.ndarray):
         destination[...] = np.asarray(source)
     else:
@@ -126,6 +126,6 @@ def run(engine: Engine, inputs: Mapping[str, Any], outputs: Mapping[str, Any], s
     for name, y in buffers.items():
         if name in results:
             if results[name] is not y:
-                _copy(y, results[name])
+                copy(y, results[name])
             results[name] = outputs[name]
     return results

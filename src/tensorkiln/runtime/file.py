@@ -228,12 +228,8 @@ def _checked_copy(file: BinaryIO, size: int) -> tuple[Array, int]:
         return content, _combined(list(spread(load, starts)))
 
 
-def label_of(source: PathLike | bytes) -> str:
-    return "the engine" if isinstance(source, bytes) else os.fspath(source)
-
-
 def read(source: PathLike | bytes) -> Stored:
-    path = label_of(source)
+    path = "the engine" if isinstance(source, bytes) else os.fspath(source)
     damaged = Error(f"{path} is truncated or damaged\nCopy it again, or rebuild it from the model.")
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
