@@ -149,6 +149,6 @@ def _interpret(launches, memory):
     for source, tasks, blocks, sizes in launches:
         values = [memory[block].ctypes.data for block in blocks] + sizes
         with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
-            kernel, constants = source.load(Path(folder))
-            kernel[(tasks,)](tuple(map(argument, values, source.argument_types)), **constants)
+            kernel, generated = source.load(Path(folder))
+            kernel[(tasks,)](tuple(map(argument, values, source.argument_types)), (), generated)
     return memory

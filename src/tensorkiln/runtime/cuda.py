@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,7 +18,7 @@ from tensorkiln.runtime import device
 from tensorkiln.runtime.device import Graph, Memory, PinnedMemory, Stream, call
 from tensorkiln.runtime.dlpack import DeviceArray, Tensor
 from tensorkiln.runtime.executor import Context, Executor, Placement
-from tensorkiln.runtime.plan import FLAG_SPACING, Code, Program, Segment, Step
+from tensorkiln.runtime.plan import FLAG_SPACING, Code, Pacing, Program, Segment, Step
 
 #: A short run of steps is repeated this often in one graph when it is timed, to drown the cost of a launch.
 _REPEATS = 16
@@ -36,9 +35,15 @@ class _Modules:
 class _Arguments:
     """Those of one launch. Triton's kernels take two more pointers, to scratch memory that ours never use."""
 
-    def __init__(self, step: Step, addresses: Mapping[int, int], sizes: Sizes) -> None:
+    def __init__(self, step: Step, addresses: Mapping[int, int], sizes: Sizes, pacing: Sequence[int]) -> None:
         self.blocks = step.reads + step.writes
-        words = [*(addresses[block] for block in self.blocks), *(sizes[s] for s in step.symbols), 0, 0]
+        words = [
+            *(addresses[block] for block in self.blocks),
+            *(sizes[s] for s in step.symbols),
+            *pacing,
+            0,
+            0,
+        ]
         self.values = (ctypes.c_uint64 * len(words))(*words)
         self._pointers = (ctypes.c_uint64 * len(words))(
             *(ctypes.addressof(self.values) + 8 * i for i in range(len(words)))
@@ -119,13 +124,28 @@ class CudaExecutor(Executor):
         finally:
             stream.wait()
 
+    def _pacings(self, steps: Sequence[Step], addresses: Mapping[int, int]) -> list[tuple[int, ...]]:
+        """For each: the address and the bytes of two prefetches, and whether it is eager."""
+        found, nothing = [], (0, 0)
+        ahead = nothing
+        for step in reversed(steps):
+            own = nothing
+            if step.weights is not None:
+                own = addresses[step.weights], dims.resolve(self.plan.blocks[step.weights].nbytes) // 16 * 16
+            first = own if step.pacing & Pacing.OWN else nothing
+            second = ahead if step.pacing & Pacing.AHEAD else nothing
+            found.append((*first, *second, int(bool(step.pacing & Pacing.EAGER))))
+            ahead = own if own[1] else ahead
+        return found[::-1]
+
     def enqueue(
         self,
-        steps: Iterable[Step],
+        steps: Sequence[Step],
         addresses: Mapping[int, int],
         sizes: Sizes,
         stream: Stream,
         launched: Callable[[Step, int, _Arguments], None] = lambda step, tasks, arguments: None,
+        each: Callable[[Sequence[Step]], Iterable[Step]] = iter,
     ) -> None:
         config, overlap = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -137,10 +157,10 @@ class CudaExecutor(Executor):
             1,
             1,
         )
-        for step in steps:
+        for step, pacing in zip(each(steps), self._pacings(steps, addresses)):
             if (tasks := dims.resolve(step.tasks, sizes)) <= 0:
                 continue
-            code, arguments = self.code[step.code], _Arguments(step, addresses, sizes)
+            code, arguments = self.code[step.code], _Arguments(step, addresses, sizes, pacing)
             config.gridDimX, config.blockDimX, config.sharedMemBytes = tasks, code.threads, code.shared_bytes
             call(driver.cuLaunchKernelEx, config, self.functions[step.code], arguments.address, 0)
             launched(step, tasks, arguments)
@@ -200,7 +220,7 @@ class _CudaContext(Context[_Binding]):
             self.unbind()
             self._pinned = PinnedMemory(staged + staged // 4 * bool(segment.symbols))
         own = {block: self._memory.address + offset for block, offset in offsets.items()}
-        addresses = ChainMap(own, self.flag_addresses(segment), self.executor.addresses)
+        addresses = self.executor.addresses | self.flag_addresses(segment) | own
         users: dict[int, list[tuple[Any, Any, _Arguments]]] = {block: [] for block in inputs + results}
 
         def launched(step: Step, tasks: int, arguments: _Arguments) -> None:
@@ -314,7 +334,7 @@ class _CudaContext(Context[_Binding]):
 
         def launch() -> None:
             if one_by_one:
-                self.executor.enqueue(one_by_one(steps), bound.addresses, sizes, self._stream)
+                self.executor.enqueue(steps, bound.addresses, sizes, self._stream, each=one_by_one)
             else:
                 bound.graph.launch()
 
@@ -328,18 +348,31 @@ class _CudaContext(Context[_Binding]):
         with self.executor.device.entered():
             return self._prepared(number, inputs, sizes).graph.time(count)
 
-    def _pace(self, steps: Sequence[Step], bound: _Binding, sizes: Sizes) -> float:
-        graph = Graph(
-            self._stream,
-            lambda: self.executor.enqueue([*steps] * _REPEATS, bound.addresses, sizes, self._stream),
-        )
-        return min(graph.time(3)) / _REPEATS
+    def fill(self, number: int, sizes: Sizes, byte: int) -> None:
+        """Sets every byte of the scratch memory."""
+        with self.executor.device.entered():
+            self.binding(number, sizes)
+            call(driver.cuMemsetD8Async, self._memory.address, byte, self._memory.nbytes, self.stream)
+            self._stream.wait()
+        self._uploaded = None
+
+    def time_steps(self, number: int, steps: Sequence[Step], sizes: Sizes, count: int) -> list[float]:
+        """Seconds for each of `count` runs of these steps of a segment, on what its memory holds."""
+        with self.executor.device.entered():
+            addresses = self.binding(number, sizes).addresses
+            return Graph(
+                self._stream, lambda: self.executor.enqueue(steps, addresses, sizes, self._stream)
+            ).time(count)
+
+    def _paces(
+        self, number: int, inputs: Sequence[Array], sizes: Sizes, runs: Iterable[Sequence[Step]]
+    ) -> list[float]:
+        with self.executor.device.entered():
+            self._prepared(number, inputs, sizes)
+        return [min(self.time_steps(number, [*steps] * _REPEATS, sizes, 3)) / _REPEATS for steps in runs]
 
     def pace(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> float:
-        with self.executor.device.entered():
-            return self._pace(self.plan.segments[number].steps, self._prepared(number, inputs, sizes), sizes)
+        return self._paces(number, inputs, sizes, [self.plan.segments[number].steps])[0]
 
     def profile(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> list[float]:
-        with self.executor.device.entered():
-            bound = self._prepared(number, inputs, sizes)
-            return [self._pace([step], bound, sizes) for step in self.plan.segments[number].steps]
+        return self._paces(number, inputs, sizes, ([step] for step in self.plan.segments[number].steps))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntFlag
 from typing import Any, Literal
 
 from tensorkiln.ir import dims
@@ -22,6 +23,16 @@ Kind = Literal["input", "result", "flag", "weight", "derived", "scratch", "stagi
 ALIGNMENT = 256
 #: Flags lie this many bytes apart.
 FLAG_SPACING = 16
+
+
+class Pacing(IntFlag):
+    """How a GPU kernel overlaps its neighbours. None of this changes a result.
+
+    OWN and AHEAD prefetch its weights, and those of the next kernel that has any. EAGER lets the next kernel
+    start before the one before has ended.
+    """
+
+    OWN, AHEAD, EAGER = 1, 2, 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Step:
     A step depends on the earlier ones that touch a block which either of them writes. `tasks` is the number
     of independent pieces of work, and `work` a rough count of the operations in all of them. `why` says what
     chose its `precision`. In the setup, `tensors` numbers what the blocks hold. `inputs` and `outputs` describe
-    what its kernel takes and gives, apart from weights.
+    what its kernel takes and gives, apart from weights. `weights` is the block that is worth prefetching for it.
     """
 
     code: int
@@ -66,6 +77,8 @@ class Step:
     tensors: tuple[int, ...] = ()
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
+    pacing: int = 0
+    weights: int | None = None
 
     @property
     def label(self) -> str:

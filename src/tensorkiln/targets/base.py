@@ -15,7 +15,7 @@ from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Buffer, Expr, Substitution
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, result
 from tensorkiln.ir.types import DType
-from tensorkiln.runtime.plan import Code
+from tensorkiln.runtime.plan import Code, Pacing
 
 
 class Tactic(Protocol):
@@ -29,6 +29,7 @@ class Tactic(Protocol):
 class Launch:
     stage: Stage
     tactic: Tactic
+    pacing: int = Pacing.OWN
 
     @cached_property
     def digest(self) -> str:
@@ -37,6 +38,20 @@ class Launch:
     @property
     def static(self) -> bool:
         return self.stage.writes[0].static
+
+    @property
+    def weights(self) -> Buffer | None:
+        """Those of a product. Larger ones would push each other out of the cache if they were prefetched."""
+        stage = self.stage
+        if (
+            isinstance(stage, Contraction)
+            and stage.b.op == "load"
+            and stage.b.data.static
+            and not self.static
+        ):
+            weights: Buffer = stage.b.data
+            return weights if dims.resolve(weights.size) * weights.dtype.itemsize < 2**24 else None
+        return None
 
     @property
     def work(self) -> Dim:

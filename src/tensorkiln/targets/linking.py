@@ -159,6 +159,8 @@ class Linker:
                 nodes=tuple((origin.name, origin.op_type) for origin in use.kernel.origins),
                 precision=use.kernel.precision,
                 why=use.kernel.why,
+                pacing=int(launch.pacing),
+                weights=launch.weights and blocks[launch.stage.buffers.index(launch.weights)],
                 inputs=_described(use.tensors[: len(launch.stage.reads)]),
                 outputs=_described(use.tensors[len(launch.stage.reads) :]),
             )

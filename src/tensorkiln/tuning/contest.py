@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from tensorkiln.config import DEFAULT_LEVEL, Tuning
 from tensorkiln.errors import Error
@@ -17,17 +19,39 @@ from tensorkiln.runtime.plan import Code
 from tensorkiln.schedule.kernels import Kernel
 from tensorkiln.targets.base import Candidate, Launch, Target, digest
 from tensorkiln.tuning.cache import Cache
+from tensorkiln.tuning.rehearsal import Rehearsal
 from tensorkiln.tuning.trial import Trial
 
 #: Called with the name of a phase of the build, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
 
-#: By optimization level: how many of a kernel's candidates are timed, and in how many rounds.
-_EFFORT = ((1, 0), (2, 2), (4, 3), (None, 4), (None, 6), (None, 10))
+
+class _Effort(NamedTuple):
+    """How many of a kernel's candidates are timed, in how many rounds; and how many are rehearsed, how often."""
+
+    entrants: int | None
+    rounds: int
+    finalists: int
+    passes: int
+
+
+#: By optimization level.
+_EFFORTS = (
+    _Effort(1, 0, 1, 0),
+    _Effort(2, 2, 1, 0),
+    _Effort(4, 3, 2, 1),
+    _Effort(None, 4, 5, 1),
+    _Effort(None, 6, 12, 2),
+    _Effort(None, 10, 32, 3),
+)
+#: A run is rehearsed if it has this many kernels and they take at most this many seconds each, on average.
+_REHEARSED, _LONGEST_REHEARSED = range(3, 1000), 15e-6
 #: A kernel whose buffers have more elements than this is not timed, which bounds the memory of a build.
 _LARGEST_TRIAL = 2**27
 #: After each round, candidates this much slower than the best are dropped.
 _HOPELESS = 1.25
+#: One that is this much slower alone will not win in a rehearsal.
+_OUTSIDER = 1.6
 
 _log = logging.getLogger("tensorkiln")
 
@@ -50,6 +74,8 @@ class Tuner:
         tuning: Tuning | None = None,
     ) -> None:
         self.tuning = tuning or Tuning()
+        self._effort = _EFFORTS[self.tuning.level]
+        self._runs: list[tuple[list[Kernel], Sizes]] = []
         self.target, self.progress, self.device = target, progress, target.device
         self.toolchain, self.cache = target.toolchain, Cache()
         self.code: dict[str, Code] = {}
@@ -69,6 +95,8 @@ class Tuner:
         ]
         preferred = sizing.typical(dims.symbols_in(sizes))
         valid = sizing.valid_sizes(requirements, preferred)
+        if valid is not None and self.device and self.target.name.startswith("cuda") and self._effort.passes:
+            self._runs.append(([k for k in kernels if not k.aside and not k.stage.writes[0].static], valid))
         for kernel in kernels:
             stage = kernel.stage
             elements = sum(dims.resolve(buffer.size, valid or preferred) for buffer in stage.untapped.buffers)
@@ -89,7 +117,7 @@ class Tuner:
             if known := self._known(entry, fields[stage]):
                 fields[stage] = [known]
             elif entry.timed and thorough and self.tuning.level:
-                contested[stage] = self._field(stage.untapped, entry)[: _EFFORT[self.tuning.level][0]]
+                contested[stage] = self._field(stage.untapped, entry)[: self._effort.entrants]
 
         entrants = (contested.get(stage, field[:1]) for stage, field in fields.items())
         self._compile(launch for field in entrants for candidate in field for launch in candidate)
@@ -100,16 +128,89 @@ class Tuner:
                 fitting = list(filter(self._fits, field)) or [
                     self._first_that_fits(self._field(stage.untapped, entry), entry.kernel)
                 ]
-                self.tuning.timings.contests[key] = contest = self._contest(entry, fitting)
-                self.cache.put(key, contest)
-                self._held.add(key)
+                self._record(key, self._contest(entry, fitting))
             fields[stage] = [self._known(entry, fields[stage]) or fields[stage][0]]
         self._compile(launch for field in fields.values() for launch in field[0])
         chosen = {s: self._first_that_fits(field, entries[s].kernel) for s, field in fields.items()}
+        runs, self._runs = self._runs, []
+        for kernels, sizes in runs if thorough else ():
+            chosen |= self._rehearsed(kernels, sizes, entries, chosen)
         self.chosen = {
             digest(s.untapped): _named(c) for s, c in chosen.items() if entries[s].timed or not self.device
         }
         return chosen
+
+    def _rehearsed(
+        self,
+        kernels: Sequence[Kernel],
+        sizes: Sizes,
+        entries: Mapping[Stage, _Entry],
+        winners: Mapping[Stage, Candidate],
+    ) -> dict[Stage, Candidate]:
+        """Changes to the winners of a run's kernels. Taps have no part in that."""
+        contests = self.tuning.timings.contests
+        own = {k.stage: contests.get(self._key(entries[k.stage]), {"times": {}}) for k in kernels}
+        alone = sum(min(own[k.stage]["times"].values(), default=0) for k in kernels)
+        if len(kernels) not in _REHEARSED or alone > _LONGEST_REHEARSED * len(kernels):
+            return {}
+        key = digest("rehearsal", [self._key(entries[k.stage]) for k in kernels])
+        if not self._recalled(key) and not self.preset:
+            self.progress("tuning the whole graph", 0, 1)
+            plain = {
+                stage: self._finalists(entries[stage], winners[stage], own[stage]["times"]) for stage in own
+            }
+            self._compile(launch for field in plain.values() for candidate in field for launch in candidate)
+            finalists = {stage.untapped: field for stage, field in plain.items()}
+            by_plain = {stage.untapped: entries[stage] for stage in own}
+
+            @functools.cache
+            def is_right(stage: Stage, number: int) -> bool:
+                return not number or self._is_right(by_plain[stage], finalists[stage][number])
+
+            untapped = [replace(kernel, stage=kernel.stage.untapped) for kernel in kernels]
+            cast = Rehearsal(untapped, finalists, self.code, self.target.name, sizes).best(
+                self._effort.passes, is_right
+            )
+            roles = {
+                digest(s): [_named(finalists[s][number]), list(map(int, pacing))]
+                for s, (number, pacing) in cast.items()
+            }
+            self._record(key, {"winner": "", "times": {}, "roles": roles})
+        changes = {}
+        for stage in own if key in contests else ():
+            name, pacing = contests[key].get("roles", {}).get(digest(stage.untapped), ("", ()))
+            field = [winners[stage], *([] if self.preset else self._field(stage, entries[stage]))]
+            if found := next((each for each in field if _named(each) == name), None):
+                paced = iter(pacing)
+                changes[stage] = tuple(x if x.static else replace(x, pacing=next(paced)) for x in found)
+        self._compile(launch for candidate in changes.values() for launch in candidate)
+        return {stage: candidate for stage, candidate in changes.items() if self._fits(candidate)}
+
+    def _finalists(self, entry: _Entry, winner: Candidate, times: Mapping[str, float]) -> list[Candidate]:
+        """Without taps. The winner comes first."""
+        field = self._field(entry.kernel.stage.untapped, entry)
+        first = next(each for each in field if _named(each) == _named(winner))
+        limit = _OUTSIDER * min(times.values(), default=0)
+        others = [
+            each for each in field if each is not first and times.get(_described(each), math.inf) < limit
+        ]
+        return [first, *sorted(others, key=lambda each: times[_described(each)])][: self._effort.finalists]
+
+    def _is_right(self, entry: _Entry, candidate: Candidate) -> bool:
+        trial = Trial(entry.kernel.stage.untapped, entry.sizes)
+        context = trial.load(candidate, self.code, self.target.name, self.driver)
+        return trial.is_right(context.run(0, trial.inputs, entry.sizes))
+
+    def _recalled(self, key: str) -> bool:
+        contests = self.tuning.timings.contests
+        if key not in contests and self.tuning.uses_cache and (kept := self.cache.get(key)):
+            contests[key] = kept[0]
+        return key in contests
+
+    def _record(self, key: str, result: Mapping[str, Any]) -> None:
+        self.tuning.timings.contests[key] = {"device": self.device, **result}
+        self.cache.put(key, self.tuning.timings.contests[key])
+        self._held.add(key)
 
     def _field(self, stage: Stage, entry: _Entry) -> list[Candidate]:
         field, cap = (
@@ -132,15 +233,7 @@ class Tuner:
             for candidate in self.target.candidates(stage, entry.sizes, True):
                 if _named(candidate) == wanted:
                     return candidate
-        if not entry.timed:
-            return None
-        if (
-            (key := self._key(entry)) not in contests
-            and self.tuning.uses_cache
-            and (kept := self.cache.get(key))
-        ):
-            contests[key] = kept[0]
-        if key not in contests:
+        if not entry.timed or not self._recalled(key := self._key(entry)):
             return None
         if _log.isEnabledFor(logging.DEBUG):
             for tactic, seconds in sorted(contests[key]["times"].items(), key=lambda pair: pair[1]):
@@ -195,22 +288,22 @@ class Tuner:
         contexts = [trial.load(candidate, self.code, self.target.name, self.driver) for candidate in field]
         best = [float("inf")] * len(field)
         # Rounds alternate between the candidates, so that a busy moment does not decide.
-        for turn in range(_EFFORT[self.tuning.level][1]):
+        for turn in range(self._effort.rounds):
             running = [i for i, seconds in enumerate(best) if seconds <= _HOPELESS * min(best)]
             for i in running if len(running) > 1 or not turn else ():
                 best[i] = min(best[i], contexts[i].pace(0, trial.inputs, entry.sizes))
         for i in sorted(range(len(field)), key=best.__getitem__):
             if trial.is_right(contexts[i].run(0, trial.inputs, entry.sizes)):
-                times = {
-                    " then ".join(repr(x.tactic) for x in each if not x.static): t
-                    for each, t in zip(field, best)
-                }
-                return {"device": self.device, "winner": _named(field[i]), "times": times}
+                return {"winner": _named(field[i]), "times": dict(zip(map(_described, field), best))}
         raise _failure(entry.kernel, "gave the right answer")
 
 
 def _named(candidate: Candidate) -> str:
     return digest(*((launch.stage.untapped, launch.tactic) for launch in candidate))
+
+
+def _described(candidate: Candidate) -> str:
+    return " then ".join(repr(launch.tactic) for launch in candidate if not launch.static)
 
 
 def _workspace(candidate: Candidate, sizes: Sizes) -> int:

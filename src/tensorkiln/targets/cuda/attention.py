@@ -11,7 +11,7 @@ from tensorkiln.ir.stage import Attention
 from tensorkiln.ir.types import F32
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
-from tensorkiln.targets.cuda.tactic import Hooks, power_of_two, precision_of
+from tensorkiln.targets.cuda.tactic import Hooks, loads_in, power_of_two, precision_of
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,18 @@ class Flash:
         hooks.operand("LOAD_Q", [head, m, d], stage.q)
         hooks.operand("LOAD_K", [head, d, key], stage.k)
         hooks.operand("LOAD_V", [head, key, e], stage.v)
-        scope = hooks.add("SCORE", [head, m, key], takes_result=True)
+        masks = hooks.preload("masks", [head, m, key], loads_in([stage.score]))
+        scope = hooks.add("SCORE", [head, m, key], "result", "masks")
+        scope.known |= masks
         score, real = scope(stage.score), scope.in_range([key])
         scope.hook.write(f'return tl.where({real[0]}, {score}, float("-inf"))' if real else f"return {score}")
-        hooks.stores(stage.axes)
-        sizes = {"QUERIES": self.queries, "KEYS": self.keys, "DEPTH": depth, "WIDTH": width}
+        hooks.stores(stage.axes, loads_early=self.queries * width <= 1024 * self.warps)
+        options = {
+            "depth": depth,
+            "width": width,
+            "zero_nan": stage.zero_nan,
+            "precision": precision_of(stage),
+        }
         return hooks.source(
-            "attention",
-            self.warps,
-            self.stages,
-            **sizes,
-            ZERO_NAN=stage.zero_nan,
-            PRECISION=precision_of(stage),
-            OVERLAP=gpu.overlaps,
+            "kernels.attention", self.warps, self.stages, None, overlaps=gpu.overlaps, **options, **vars(self)
         )

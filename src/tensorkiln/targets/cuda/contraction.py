@@ -17,8 +17,6 @@ from tensorkiln.targets.cuda.tactic import Hooks, power_of_two, precision_of
 
 #: How many of the best-ranked candidates are timed.
 _FINALISTS = 10
-#: The sizes of weights that are prefetched. Larger ones would push each other out of L2.
-_PREFETCHED = range(2**24)
 #: A result with more elements than this fills the device without splitting k.
 _LARGEST_SPLIT = 2**20
 
@@ -124,15 +122,7 @@ class Tiles:
         hooks.sizes(*(dims.maximum(count, 1) for count in blocks), stage.tap.extent * blocks[2] // self.parts)
         hooks.operand("LOAD_A", [batch, m, stage.tap, stage.k], stage.a)
         hooks.operand("LOAD_B", [batch, stage.tap, stage.k, n], stage.b)
-        hooks.stores([part_axis(self.parts), batch, m, n])
-        sizes = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k, "PARTS": self.parts}
-        if gpu.overlaps and stage.b.op == "load" and (weights := stage.b.data).static:
-            nbytes = dims.resolve(weights.size) * weights.dtype.itemsize // 16 * 16
-            sizes |= {
-                "WEIGHTS": stage.buffers.index(weights),
-                "WEIGHT_BYTES": nbytes * (nbytes in _PREFETCHED),
-            }
-        else:
-            sizes |= {"WEIGHTS": 0, "WEIGHT_BYTES": 0}
-        options = {"INTEGERS": stage.dtype != F32, "OVERLAP": gpu.overlaps, **sizes}
-        return hooks.source("contraction", self.warps, self.stages, **options, PRECISION=precision_of(stage))
+        hooks.stores([part_axis(self.parts), batch, m, n], loads_early=self.m * self.n <= 1024 * self.warps)
+        hooks.define("sums", stage.dtype)
+        options = {"overlaps": gpu.overlaps, "precision": precision_of(stage), **vars(self)}
+        return hooks.source("kernels.contraction", self.warps, self.stages, None, **options)

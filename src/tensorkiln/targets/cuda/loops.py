@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.ir import dims, expr
@@ -13,7 +13,7 @@ from tensorkiln.ir.types import BOOL, identity_of
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.spelling import TritonSpeller, triton_type
-from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
+from tensorkiln.targets.cuda.tactic import Hooks, are_weights, loads_in, power_of_two
 
 #: A window of at most this many points is written out, so that all its loads are in flight at once.
 _LONGEST_UNROLLED = 25
@@ -69,10 +69,12 @@ class Rows:
         (row, outer), (column, inner) = merged("row", stage.outer), merged("column", stage.inner)
         change = Substitution(outer | inner, reductions={stage.inner: (column,)})
         hooks = Hooks(stage, {row: self.rows, column: self.columns})
-        root = hooks.add("BODY", [row, column])
+        root = hooks.add("BODY", [row, column], "pacing")
         body = _Body(self, root, column)
         flat = stage.substituted(change)
         stores, values = flat.stores, flat.expressions
+        body.preload([load for load in loads_in(values) if are_weights(load, stage)])
+        root.hook.write(f"begin(pacing, {gpu.overlaps})")
         spread = [store for store in stores if store.runs_over([column] * bool(stage.inner))]
         for node in expr.walk(values):
             if node.op == "reduce":
@@ -88,22 +90,45 @@ class Rows:
         for store in stores:
             if store not in spread:
                 root.store(store, [row])
-        return hooks.source(
-            "loops", self.warps, 1, ROWS=self.rows, COLUMNS=self.columns, OVERLAP=gpu.overlaps
-        )
+        return hooks.source("kernels.loops", self.warps, 1, rows=self.rows, columns=self.columns)
 
 
 class _Body:
     def __init__(self, tactic: Rows, root: TritonSpeller, column: Axis) -> None:
         self.tactic, self.root, self.column = tactic, root, column
+        self._preloaded: dict[int, dict[Expr, str]] = {}
+
+    @property
+    def _unrolled(self) -> range:
+        extent = self.column.extent
+        return range(
+            extent
+            if self.tactic.columns == 1 and isinstance(extent, int) and extent <= _LONGEST_UNROLLED
+            else 0
+        )
+
+    def preload(self, weights: Sequence[Expr]) -> None:
+        """Those that are not in a loop, so that they arrive while the kernel before still runs."""
+        is_whole = dims.at_most(self.column.extent, self.tactic.columns)
+        for load in weights:
+            if is_whole or self.column not in load.free:
+                self.root(load)
+        # A window's weights take a register for each point and each of a thread's rows.
+        if not is_whole and self.tactic.rows * len(self._unrolled) <= 64 * 32 * self.tactic.warps:
+            for position in self._unrolled:
+                scope = self.root.at({self.column: str(position)})
+                self._preloaded[position] = {load: scope(load) for load in weights}
 
     def across(self) -> Iterator[TritonSpeller]:
         """Scopes that cover the columns. If one block holds them all, what it loads serves every pass."""
         root, column, width = self.root, self.column, self.tactic.columns
         if dims.at_most(column.extent, width):
             yield root
-        elif width == 1 and isinstance(column.extent, int) and column.extent <= _LONGEST_UNROLLED:
-            yield from (root.at({column: str(position)}) for position in range(column.extent))
+        elif self._unrolled:
+            for position in self._unrolled:
+                scope = root.at({column: str(position)})
+                scope.known |= self._preloaded.get(position, {})
+                yield scope
         else:
             with root.hook.loop(0, root.position(column.extent), width) as first:
                 yield root.at(

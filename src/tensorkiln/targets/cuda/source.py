@@ -4,40 +4,56 @@ import importlib.util
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from tensorkiln.runtime.plan import Code
 
+#: The types of a kernel's second argument.
+PACING = ("i64", "i32", "i64", "i32", "i32")
+
+
+class Generated(SimpleNamespace):
+    def __repr__(self) -> str:
+        """Triton puts this in the names of functions."""
+        return "generated"
+
 
 @dataclass(frozen=True)
 class Source:
-    """`kernel` names a function of `kernels`. Each of `hooks` is defined in `text` and passed by its name."""
+    """`kernel` is MODULE.FUNCTION in this package. It is given all that `text` defines, and the `constants`."""
 
     kernel: str
     text: str
-    hooks: tuple[str, ...]
-    constants: dict[str, int | str]
+    constants: dict[str, Any]
     argument_types: tuple[str, ...]
     warps: int
     stages: int
+    registers: int | None = None
 
-    def load(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        """The kernel and its compile-time arguments. Triton reads source from files, so `folder` gets one."""
-        from tensorkiln.targets.cuda import kernels
-
-        path = folder / "hooks.py"
+    def load(self, folder: Path) -> tuple[Any, Generated]:
+        """Triton reads source from files, so `folder` gets one."""
+        path, (module, function) = folder / "hooks.py", self.kernel.split(".")
         path.write_text(self.text)
         spec = importlib.util.spec_from_file_location("hooks", path)
         assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return getattr(kernels, self.kernel), {
-            name: getattr(module, name) for name in self.hooks
-        } | self.constants
+        spec.loader.exec_module(hooks := importlib.util.module_from_spec(spec))
+        kernel = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+        constants = {name: x if isinstance(x, tuple) else hooks.tl.constexpr(x) for name, x in self.constants.items()}
+        return kernel, Generated(**vars(hooks), **constants)
 
 
-def compile_source(source: Source, capability: int) -> Code:
-    """Needs no GPU."""
+def compile_source(source: Source, capability: int) -> Code | None:
+    """Needs no GPU. Gluon is experimental, so a kernel in it that does not compile only loses its place."""
+    try:
+        return _compiled(source, capability)
+    except Exception:  # Triton's front end, its passes and ptxas have errors with no common base.
+        if source.kernel.startswith("kernels."):
+            raise
+        return None
+
+
+def _compiled(source: Source, capability: int) -> Code:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -50,14 +66,18 @@ def compile_source(source: Source, capability: int) -> Code:
         # Line numbers would bring the folder's random name into the code.
         triton.knobs.compilation.disable_line_info = True
         triton.knobs.cache.dir = folder  # The result goes to our own cache.
-        kernel, constants = source.load(Path(folder))
-        signature = {"args": source.argument_types} | dict.fromkeys(constants, "constexpr")
+        kernel, generated = source.load(Path(folder))
+        signature = {"args": source.argument_types, "pacing": PACING, "G": "constexpr"}
         pointers = [number for number, kind in enumerate(source.argument_types) if kind.startswith("*")]
         aligned = {(0, number): [["tt.divisibility", 16]] for number in pointers}
-        options = {"num_warps": source.warps, "num_stages": source.stages}
+        options = {"num_warps": source.warps, "num_stages": source.stages, "maxnreg": source.registers}
         options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+        if kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
         compiled = triton.compile(
-            ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32), options
+            ASTSource(kernel, signature, {"G": generated}, aligned),
+            GPUTarget("cuda", capability, 32),
+            options,
         )
         return Code(
             compiled.name, compiled.asm["cubin"], 32 * compiled.metadata.num_warps, compiled.metadata.shared

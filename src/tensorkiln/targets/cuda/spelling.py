@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, combine_sum
-from tensorkiln.targets.cuda.kernels import floor_divide, raise_flag
+from tensorkiln.targets.cuda.kernels import begin, floor_divide, raise_flag
 """
 
 
@@ -250,6 +250,11 @@ class TritonSpeller(Speller[str]):
             else f"tl.load({address})"
         )
         return self.hook.let(f"{loaded} != 0" if node.dtype == BOOL else loaded)
+
+    def copy(self, node: Expr, destination: str) -> None:
+        """Starts a load into shared memory, of a whole block with zeros past the extents."""
+        address, mask = self._access(node.data, node.indices[0], node.indices[1:], self.points)
+        self.hook.write(f"async_copy_global_to_shared({destination}, {address}, {mask or None})")
 
     def operand(self, value: Expr) -> str:
         """`value` as a whole block over this scope's axes, with zeros past their extents."""

@@ -1,15 +1,22 @@
 """What the CUDA tactics share: making hooks, and packaging them with a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from tensorkiln.ir import dims
+from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.stage import Attention, Contraction, Stage, result
 from tensorkiln.ir.types import BOOL, F32, I32, DType
 from tensorkiln.targets.cuda.source import Source
-from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller
+from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller, triton_type
+
+#: Gluon has the same functions as Triton, for blocks that have a layout.
+_GLUON = """\
+from triton.experimental.gluon import language as tl
+from triton.experimental.gluon.language.nvidia.ampere.async_copy import async_copy_global_to_shared
+"""
 
 
 def power_of_two(size: int) -> int:
@@ -22,20 +29,32 @@ def precision_of(stage: Contraction | Attention) -> str:
     return "tf32" if stage.tf32 else "ieee"
 
 
+def loads_in(roots: Iterable[Expr]) -> list[Expr]:
+    return [node for node in expr.walk(roots) if node.op == "load"]
+
+
+def are_weights(load: Expr, stage: Stage) -> bool:
+    """Whether it may run before the kernel before has ended. A recipe's weights may come from that very kernel."""
+    return not stage.writes[0].static and all(node.data.static for node in loads_in([load]))
+
+
 class Hooks:
     """The hooks of one kernel. `blocks` gives the block size along each axis that has one."""
 
     def __init__(self, stage: Stage, blocks: Mapping[Axis, int]) -> None:
         self.stage, self.blocks = stage, blocks
-        self._hooks: dict[str, Hook] = {}
+        self._hooks: list[Hook] = []
+        self._lines = [PREAMBLE]
 
-    def add(self, name: str, axes: Sequence[Axis], takes_result: bool = False) -> TritonSpeller:
-        """A hook whose parameters are the positions along `axes`, and then the anchor's result."""
+    def add(self, name: str, axes: Sequence[Axis], *others: str) -> TritonSpeller:
+        """A hook whose parameters are the positions along `axes`, and `others`. The anchor's is called result."""
         points = {axis: f"p{number}" for number, axis in enumerate(axes)}
-        hook = self._hooks[name] = Hook(name, [*points.values(), *["result"] * takes_result])
+        self._hooks.append(hook := Hook(name, [*points.values(), *others]))
         ragged = [axis for axis in axes if dims.mod(axis.extent, self.blocks.get(axis, 1)) != 0]
-        known = {result(dtype): "result" for dtype in (F32, I32) if takes_result}
-        return TritonSpeller(hook, self.stage, points, ragged, known)
+        return TritonSpeller(hook, self.stage, points, ragged, {result(F32): "result", result(I32): "result"})
+
+    def define(self, name: str, dtype: DType) -> None:
+        self._lines.append(f"{name} = {triton_type(dtype)}")
 
     def sizes(self, *sizes: Dim) -> None:
         scope = self.add("SIZES", [])
@@ -45,19 +64,38 @@ class Hooks:
         scope = self.add(name, axes)
         scope.hook.write(f"return {scope.operand(value)}")
 
-    def stores(self, axes: Sequence[Axis]) -> None:
-        scope = self.add("STORE", axes, takes_result=True)
+    def copy(self, name: str, axes: Sequence[Axis], load: Expr) -> None:
+        self._lines.append(_GLUON)
+        self.add(name, axes, "destination").copy(load, "destination")
+
+    def preload(self, name: str, axes: Sequence[Axis], loads: Sequence[Expr]) -> dict[Expr, str]:
+        """LOAD_NAME makes these loads. A later hook, with their tuple as its parameter `name`, knows them so."""
+        scope = self.add(f"LOAD_{name.upper()}", axes)
+        scope.hook.write(f"return {', '.join([*map(scope, loads), 'tl.program_id(0)'])},")
+        return {load: f"{name}[{number}]" for number, load in enumerate(loads)}
+
+    def stores(self, axes: Sequence[Axis], loads_early: bool, before_the_wait: bool = True) -> None:
+        """If there are registers for it, what the stores read is loaded before the anchor is computed."""
+        values = [store.value for store in self.stage.stores]
+        loads = loads_in(values) if loads_early else []
+        weights = [load for load in loads if before_the_wait and are_weights(load, self.stage)]
+        known = self.preload("weights", axes, weights)
+        known |= self.preload("tensors", axes, [load for load in loads if load not in weights])
+        scope = self.add("STORE", axes, "result", "weights", "tensors")
+        scope.known |= known
         # Every load comes before the first store, which Triton must assume could change them.
-        scope.hoist([store.value for store in self.stage.stores], [])
+        scope.hoist(values, [])
         for store in sorted(self.stage.stores, key=lambda store: store.role == "flag"):
             scope.store(store, axes)
 
-    def source(self, kernel: str, warps: int, stages: int, **constants: int | str) -> Source:
-        types = [f"*{_short_name(buffer.dtype)}" for buffer in self.stage.buffers] + ["i32"] * len(
-            self.stage.symbols
+    def source(
+        self, kernel: str, warps: int, stages: int, /, registers: int | None = None, **constants: Any
+    ) -> Source:
+        pointers = [f"*{_short_name(buffer.dtype)}" for buffer in self.stage.buffers]
+        text = "\n\n".join([*dict.fromkeys(self._lines), *map(str, self._hooks)]) + "\n"
+        return Source(
+            kernel, text, constants, (*pointers, *["i32"] * len(self.stage.symbols)), warps, stages, registers
         )
-        text = "\n\n".join([PREAMBLE, *map(str, self._hooks.values())]) + "\n"
-        return Source(kernel, text, tuple(self._hooks), constants, tuple(types), warps, stages)
 
 
 def _short_name(dtype: DType) -> str:

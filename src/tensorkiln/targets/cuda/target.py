@@ -31,6 +31,7 @@ from tensorkiln.targets.cuda.contraction import Tiles
 from tensorkiln.targets.cuda.hardware import KNOWN, PRODUCTS, Hardware
 from tensorkiln.targets.cuda.loops import Rows
 from tensorkiln.targets.cuda.source import Source, compile_source
+from tensorkiln.targets.cuda.streaming import Streamed
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,14 @@ class Cuda:
             packing, packed = tabulate(stage, stage.b, axes)
             before, stage = self.candidates(packing, sizes)[0], replace(stage, b=packed)
         has_tiles = stage.dtype == F32 or (stage.a.dtype == I8 and "int8" in self.abilities.speeds)
-        return [
-            before + self._product(stage, tiles, sizes)
-            for tiles in (Tiles.candidates(stage, self.gpu, sizes, wide) if has_tiles else [None])
-        ]
+        tactics: list[Tiles | Streamed] = (
+            list(Tiles.candidates(stage, self.gpu, sizes, wide)) if has_tiles else []
+        )
+        if Streamed.suits(stage, self.gpu):
+            tactics = [*Streamed.candidates(stage, self.gpu, sizes, wide), *tactics[: 4 if wide else 1]]
+        return [before + self._product(stage, tactic, sizes) for tactic in tactics or [None]]
 
-    def _product(self, stage: Contraction, tiles: Tiles | None, sizes: Sizes) -> Candidate:
+    def _product(self, stage: Contraction, tiles: Tiles | Streamed | None, sizes: Sizes) -> Candidate:
         after: Candidate = ()
         if stage.reduces_rows or (tiles and tiles.parts > 1):
             # The epilogue may be nonlinear, so it runs once, where the partial sums meet.
@@ -114,7 +117,7 @@ class Cuda:
             joblib.delayed(compile_source)(self.source(launch), self.gpu.capability) for launch in launches
         ]
         for code in workers(jobs):
-            yield code if code.shared_bytes <= self.gpu.shared_bytes else None
+            yield code if code and code.shared_bytes <= self.gpu.shared_bytes else None
 
     def driver(self) -> None:
         return None

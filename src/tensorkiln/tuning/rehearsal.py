@@ -1,0 +1,106 @@
+"""The last stage of tuning on a GPU: a whole run of kernels is timed, with one of them changed at a time.
+
+Alone, a kernel finds its weights in cache and the device to itself. In the run, its weights are cold, and it
+starts while its neighbour still holds shared memory.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.flow import Body
+from tensorkiln.ir.signature import Signature
+from tensorkiln.ir.stage import Stage
+from tensorkiln.runtime.executor import executor_for
+from tensorkiln.runtime.plan import Code, Pacing, Step
+from tensorkiln.schedule.kernels import Kernel
+from tensorkiln.targets.base import Candidate
+from tensorkiln.targets.linking import Linker, Placed
+
+#: Which of a stage's finalists runs, and the pacing of each of its launches.
+Role = tuple[int, tuple[int, ...]]
+Cast = dict[Stage, Role]
+
+_REPLAYS = 7
+#: A change must gain this much, in seconds and as a share of the run, which is about what timing can tell.
+_LEAST_GAIN, _LEAST_SHARE = 1e-7, 5e-4
+
+
+class Rehearsal:
+    """Every finalist of every kernel is in one plan, whose memory is all zeros. No weights are needed."""
+
+    def __init__(
+        self,
+        kernels: Sequence[Kernel],
+        finalists: Mapping[Stage, Sequence[Candidate]],
+        code: Mapping[str, Code],
+        target: str,
+        sizes: Sizes,
+    ) -> None:
+        self._stages, self._finalists, self._sizes = [kernel.stage for kernel in kernels], finalists, sizes
+        linker = Linker(code, {})
+        linker.add_segment([Placed(c, k.values) for k in kernels for c in finalists[k.stage]], [], [], (), [])
+        program = linker.program(target, Signature((), (), ()), Body((), ()), None)
+        plan, (segment,) = program.plan, program.plan.segments
+        steps = iter(segment.steps)
+        self._steps = [
+            [[next(steps) for x in c if not x.static] for c in finalists[stage]] for stage in self._stages
+        ]
+        read = {
+            block for step in segment.steps for block in step.reads if plan.blocks[block].kind == "derived"
+        }
+        blocks = tuple(replace(b, kind="scratch") if n in read else b for n, b in enumerate(plan.blocks))
+        segments = (replace(segment, blocks=(*segment.blocks, *sorted(read))),)
+        plan = replace(plan, blocks=blocks, setup=(), setup_alarms=(), segments=segments)
+        self._context: Any = executor_for(replace(program, plan=plan)).context()
+        self._context.restrict(lambda step: False)
+        self._context.fill(0, sizes, 0)
+
+    def steps(self, cast: Cast) -> list[Step]:
+        return [
+            step if step.pacing == pacing else replace(step, pacing=pacing)
+            for stage, options in zip(self._stages, self._steps)
+            for step, pacing in zip(options[cast[stage][0]], cast[stage][1])
+        ]
+
+    def time(self, cast: Cast) -> float:
+        return statistics.median(self._context.time_steps(0, self.steps(cast), self._sizes, _REPLAYS))
+
+    def role(self, stage: Stage, number: int, paced_like: Sequence[int] = ()) -> Role:
+        usual = [launch.pacing for launch in self._finalists[stage][number] if not launch.static]
+        return number, (*paced_like, *usual[len(paced_like) :])[: len(usual)]
+
+    def _changes(self, cast: Cast, passes: int) -> Iterator[Cast]:
+        """Each is made from the `cast` as it is by then."""
+        for _ in range(passes):
+            for flag in Pacing:
+                yield {
+                    stage: (number, tuple(p ^ flag for p in pacing))
+                    for stage, (number, pacing) in cast.items()
+                }
+            for stage in cast:
+                for number in range(len(self._finalists[stage])):
+                    if number != cast[stage][0]:
+                        yield {stage: self.role(stage, number, cast[stage][1])}
+            for stage, flag in ((stage, flag) for stage in cast for flag in Pacing):
+                for place in range(len(cast[stage][1])):
+                    number, pacing = cast[stage]
+                    yield {stage: (number, tuple(p ^ flag * (n == place) for n, p in enumerate(pacing)))}
+
+    def best(self, passes: int, is_right: Callable[[Stage, int], bool]) -> Cast:
+        cast = {stage: self.role(stage, 0) for stage in self._stages}
+        seconds = self.time(cast)
+        for change in self._changes(cast, passes):
+            margin = max(_LEAST_GAIN, _LEAST_SHARE * seconds)
+            if self.time(cast | change) > seconds - margin:
+                continue
+            # The clock drifts, and the best of many trials is lucky, so both are timed again.
+            seconds, again = self.time(cast), self.time(cast | change)
+            if again < seconds - margin and all(is_right(stage, role[0]) for stage, role in change.items()):
+                cast |= change
+                seconds = again
+        return cast
