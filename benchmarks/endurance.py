@@ -29,7 +29,7 @@ def megabytes():
 
         from tensorkiln.runtime import device
 
-        with device.current().entered():
+        with device.current():
             _, free, total = driver.cuMemGetInfo()
         used.append(total - free)
     return np.array(used) / 1e6

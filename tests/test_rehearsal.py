@@ -13,7 +13,8 @@ from tensorkiln.targets.cuda.target import Cuda
 from tensorkiln.tuning import rehearsal
 from tensorkiln.tuning.trial import Trial
 
-MLP = "(float[128,256] x) => (float[128,256] y) { a = MatMul(x, u) b = Relu(a) c = MatMul(b, v) d = Tanh(c) y = MatMul(d, w) }"
+MLP = """(float[128,256] x) => (float[128,256] y) {
+    a = MatMul(x, u) b = Relu(a) c = MatMul(b, v) d = Tanh(c) y = MatMul(d, w) }"""
 
 
 class Uncompiled(Cuda):
@@ -32,7 +33,9 @@ def gpu(monkeypatch, tmp_path):
 
     def time_steps(number, steps, sizes, count):
         state.runs += 1
-        return [sum(4e-6 - 1e-6 * ("m=64" in s.tactic) - 5e-7 * bool(s.pacing & Pacing.AHEAD) for s in steps)] * count
+        return [
+            sum(4e-6 - 1e-6 * ("m=64" in s.tactic) - 5e-7 * bool(s.pacing & Pacing.AHEAD) for s in steps)
+        ] * count
 
     context = SimpleNamespace(restrict=lambda _: None, fill=lambda *_: None, time_steps=time_steps)
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path))
@@ -57,7 +60,9 @@ def test_the_run_overrules_the_contests_and_is_remembered(gpu):
     chosen, runs = products(first.engine), gpu.runs
     assert len(chosen) == 3 and all("m=64" in tactic and pacing & Pacing.AHEAD for tactic, pacing in chosen)
     assert products(first.tapped(["a", "c"])) == products(build().engine) == chosen
-    assert products(build(tactics=dict(first.engine.program.plan.tactics)).engine) == chosen and gpu.runs == runs
+    assert (
+        products(build(tactics=dict(first.engine.program.plan.tactics)).engine) == chosen and gpu.runs == runs
+    )
 
 
 def test_a_wrong_tactic_cannot_win_there(gpu):

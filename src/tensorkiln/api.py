@@ -175,7 +175,7 @@ def ready(
     engine = Engine(program, threads)
     if new:
         engine.refit(new, data=data, keep_ranges=keep_ranges)
-    engine.version.executor  # noqa: B018
+    engine.version.prepared()
     return engine
 
 

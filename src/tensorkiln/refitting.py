@@ -88,8 +88,7 @@ def refitted(old: Version, given: Mapping[str, Tensor], data: Data | None, keep_
                 raise Error(
                     f"the model's structure depends on {', '.join(map(repr, constants))}\nBuild a new engine."
                 )
-            new.executor  # noqa: B018
-            return new
+            return new.prepared()
         own = {name: old.executor.owned(x) for name, x in stored.items()}
         weights = tuple((name, own[name].view(x.dtype) if name in own else x) for name, x in program.weights)
         program = replace(program, weights=weights, blueprint=blueprint)

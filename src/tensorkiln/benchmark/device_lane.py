@@ -69,7 +69,7 @@ def device_lane(
     """Two contexts take turns, so that the copies of one overlap the kernels of the other."""
     (run,), executor = engine.trace(feeds), engine.version.executor
     assert isinstance(executor, CudaExecutor)
-    with executor.device.entered():
+    with executor.device:
         slots, zero = [_Slot(executor, run, transfers, graph, spin) for _ in range(2)], Event()
         zero.record(slots[0].context.stream)
         zero.wait()

@@ -89,16 +89,21 @@ def _product(
     return g.add(replace(op, why=f"{choice.why}{OUTLIERS}"), operands, F32, old.shape) + y
 
 
-def _between_kernels(graph: Graph, product: Value, latest: Mapping[Value, int]) -> Value | None:
+def _between_kernels(
+    graph: Graph, product: Value, latest: Mapping[Value, int], narrowed: Container[Value]
+) -> Value | None:
     """The product with all that is added to it at once, if one later kernel reads that.
 
-    `latest` is the position of the last product that each value depends on.
+    `latest` is the position of the last product that each value depends on. A term that is not `narrowed`
+    already, such as a residual stream, may be of any size.
     """
     value = product
     while len(users := graph.users[value]) == 1:
         if isinstance(users[0].op, p.Norm) or (users[0].fn == "add" and latest[users[0]] > latest[product]):
             return value
-        if users[0].fn != "add":
+        if users[0].fn != "add" or not all(
+            x is value or is_parameter(x) or x in narrowed for x in users[0].inputs
+        ):
             break
         value = users[0]
     return None
@@ -128,8 +133,6 @@ class _Narrower(Rewriter):
                     self._want(x, choice.form, product, choice.shared is None)
                 if choice.shared:
                     self._want(x, choice.shared, product, True)
-            if choice.spilled and (result := _between_kernels(graph, product, latest)):
-                self._want(result, choice.spilled, product, True)
         for output in (y for y in graph.roots if y.dtype == F32):
             self._want(output, Rounded("fp32"), output, True)
         self._passed_on: dict[tuple[Value, Form], Sequence[Form]] = {}
@@ -141,6 +144,9 @@ class _Narrower(Rewriter):
                     # The copy serves every user only if all of the tensor is narrowed, not just a part.
                     for x, its_form in zip(value.inputs, earlier):
                         self._want(x, its_form, product, whole and not isinstance(value.op, p.Slice | p.Pool))
+        for product, choice in choices.items():
+            if choice.spilled and (result := _between_kernels(graph, product, latest, self._wanted)):
+                self._want(result, choice.spilled, product, True)
         self._narrow: dict[tuple[Value, Form], Value] = {}
         self._wide: dict[Value, Value] = {}
 

@@ -156,6 +156,21 @@ class Chooser:
                 return f"{source}, an operand is only about {scale:.2g}"
         return None
 
+    def _result_fits(self, layer: Layer) -> bool:
+        """In FP16, with room to spare on both sides of the guess at its scale."""
+        seen, source, scale = (
+            self._seen(layer),
+            self.ranges[layer.operands[0]],
+            self.ranges[layer.value].scale,
+        )
+        if seen and seen.rms and source.scale:
+            scale *= seen.rms[0] / source.scale
+        return (
+            layer.has_weights
+            and 64 * SMALLEST_FP16 < scale < LARGEST_FP16 / 64
+            and not _has_odd_channels(layer)
+        )
+
     def _choices(self, layer: Layer, setting: Setting) -> list[Choice]:
         """The ways to compute it in one type, fastest first."""
         name, x, seen = setting.precision, layer.operands[0], self._seen(layer)
@@ -163,7 +178,16 @@ class Chooser:
             is_lowered = name == "fp16" != layer.own_precision
             guarded = self.refittable and is_lowered and not self._misfit(layer, name)
             rescaled = is_lowered and layer.has_weights and (guarded or _has_odd_channels(layer))
-            return [Choice(Rounded(name), setting.why, rescaled, guarded=guarded)]
+            is_spilled = is_lowered and self.target.speeds[name] > 1 and self._result_fits(layer)
+            return [
+                Choice(
+                    Rounded(name),
+                    setting.why,
+                    rescaled,
+                    spilled=Rounded(name) if is_spilled else None,
+                    guarded=guarded,
+                )
+            ]
         assert seen is not None
         forms = quantisers(layer, seen, name, self.target)
         if setting.scheme in forms:

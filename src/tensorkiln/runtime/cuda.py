@@ -26,6 +26,8 @@ _REPEATS = 16
 
 #: What kernels assume of an address.
 _ALIGNMENT = 16
+#: Sending less than this to the device costs more time than it hides.
+_SMALLEST_PIECE = 2**18
 
 
 class _Modules:
@@ -59,7 +61,7 @@ class CudaExecutor(Executor):
                 f"the engine is for {target}, and {self.device.name} is sm_{self.device.capability}\n"
                 "Save it and load it, which rebuilds it for this machine."
             )
-        with self.device.entered():
+        with self.device:
             # Executors for other weights share the code, which lasts as long as any of them.
             self._modules = _Modules()
             self.functions = [self._load(code) for code in self.code]
@@ -67,7 +69,7 @@ class CudaExecutor(Executor):
             super().__init__(program)
 
     def refitted(self, program: Program, names: Collection[str]) -> Self:
-        with self.device.entered():
+        with self.device:
             return super().refitted(program, names)
 
     def _load(self, code: Code) -> Any:
@@ -103,7 +105,7 @@ class CudaExecutor(Executor):
     def owned(self, array: Tensor, on_device: bool = False) -> Tensor:
         if isinstance(array, np.ndarray) and not on_device:
             return super().owned(array)
-        with self.device.entered():
+        with self.device:
             device.copy(new := device.new_array(array.shape, array.dtype), array)
         return new
 
@@ -126,7 +128,7 @@ class CudaExecutor(Executor):
 
     def _pacings(self, steps: Sequence[Step], addresses: Mapping[int, int]) -> list[tuple[int, ...]]:
         """For each: the address and the bytes of two prefetches, and whether it is eager."""
-        found, nothing = [], (0, 0)
+        found, nothing = list[tuple[int, ...]](), (0, 0)
         ahead = nothing
         for step in reversed(steps):
             own = nothing
@@ -169,7 +171,7 @@ class CudaExecutor(Executor):
                 config.attrs, config.numAttrs = [overlap], 1
 
     def context(self) -> _CudaContext:
-        with self.device.entered():
+        with self.device:
             return _CudaContext(self)
 
 
@@ -177,12 +179,15 @@ class CudaExecutor(Executor):
 class _Binding:
     """The inputs, and then the results, have places at the same offsets in device memory and in pinned memory.
 
+    Kernels write the results of index `checks` straight into pinned memory.
+
     The graph may instead point at a caller's arrays: `pointed` has the address that it now uses for each of
     those blocks, and `users` the kernels that take it.
     """
 
     addresses: Mapping[int, int]
     inputs: dict[int, tuple[int, int]]
+    checks: list[Array]
     results: list[tuple[int, int, Array]]
     graph: Graph
     pointed: dict[int, int]
@@ -220,6 +225,8 @@ class _CudaContext(Context[_Binding]):
             self.unbind()
             self._pinned = PinnedMemory(staged + staged // 4 * bool(segment.symbols))
         own = {block: self._memory.address + offset for block, offset in offsets.items()}
+        checks, results = results[: len(segment.checks)], results[len(segment.checks) :]
+        own |= {block: self._pinned.address + offsets[block] for block in checks}
         addresses = self.executor.addresses | self.flag_addresses(segment) | own
         users: dict[int, list[tuple[Any, Any, _Arguments]]] = {block: [] for block in inputs + results}
 
@@ -236,14 +243,16 @@ class _CudaContext(Context[_Binding]):
                 for block in blocks:
                     users[block].append((self._stream.last_node(), launch, arguments))
 
-        forms = zip(results, segment.results(sizes))
+        forms = zip(checks + results, segment.results(sizes))
+        places = [
+            (block, offsets[block], np.ndarray(*form, self._pinned.bytes, offsets[block]))
+            for block, form in forms
+        ]
         return _Binding(
             addresses,
             {plan.blocks[block].number: (block, offsets[block]) for block in inputs},
-            [
-                (block, offsets[block], np.ndarray(*form, self._pinned.bytes, offsets[block]))
-                for block, form in forms
-            ],
+            [staged for _, _, staged in places[: len(checks)]],
+            places[len(checks) :],
             Graph(
                 self._stream,
                 lambda: self.executor.enqueue(segment.steps, addresses, sizes, self._stream, launched),
@@ -266,53 +275,71 @@ class _CudaContext(Context[_Binding]):
         for offset, nbytes in spans:
             call(driver.cuMemcpyAsync, ends[0].address + offset, ends[1].address + offset, nbytes, stream)
 
+    def _stage(self, array: Array, offset: int, stream: Any) -> tuple[int, int]:
+        """Copies it to pinned memory. Each piece but the last, whose span it gives, is sent on meanwhile."""
+        content, piece, start = array.reshape(-1).view(np.uint8), max(array.nbytes // 8, _SMALLEST_PIECE), 0
+        while array.nbytes - start >= 2 * piece:
+            self._pinned.bytes[offset + start : offset + start + piece] = content[start : start + piece]
+            self._exchange([(offset + start, piece)], 1, True, stream)
+            start += piece
+        self._pinned.bytes[offset + start : offset + array.nbytes] = content[start:]
+        return offset + start, array.nbytes - start
+
     def _upload(self, number: int, inputs: Sequence[Tensor], sizes: Sizes, stream: Any) -> _Binding:
         """What a loop's body read in the last trip, and is given again, is still on the device."""
         bound, spans = self.binding(number, sizes), []
-        before = self._uploaded[1] if self._uploaded and self._uploaded[0] is bound else [None] * len(inputs)
-        self._uploaded = None
+        before = self._uploaded[1] if self._uploaded and self._uploaded[0] is bound else None
+        self._uploaded, is_small = None, True
         for position, (block, offset) in bound.inputs.items():
             array, place = inputs[position], self._memory.address + offset
-            if isinstance(array, DeviceArray) and array.address % _ALIGNMENT:
+            if not isinstance(array, DeviceArray):
+                if before is None or array is not before[position]:
+                    spans.append(self._stage(array, offset, stream))
+                    is_small &= spans[-1][0] == offset
+            elif array.address % _ALIGNMENT:
                 call(driver.cuMemcpyAsync, place, array.address, array.nbytes, stream)
-            elif isinstance(array, DeviceArray):
+            else:
                 place = array.address or place
-            elif array is not before[position]:
-                self._pinned.bytes[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-                spans.append((offset, array.nbytes))
             bound.point(block, place)
-        self._exchange(spans, len(bound.inputs), True, stream)
+        if spans:
+            self._exchange(spans, len(bound.inputs) * is_small, True, stream)
         return bound
+
+    def _destinations(
+        self, bound: _Binding, placement: Placement | None, stream: Any
+    ) -> list[DeviceArray | None]:
+        """Points each output at an array on the device, or else at its place on the way to the host."""
+        found = []
+        for position, (block, offset, staged) in enumerate(bound.results, len(bound.checks)):
+            given = placement.into[position] if placement else None
+            if isinstance(given, DeviceArray) and not given.address % _ALIGNMENT:
+                y = given
+            elif isinstance(given, DeviceArray) or (given is None and placement and placement.on_device):
+                y = device.new_array(staged.shape, staged.dtype, stream)
+            else:
+                y = None
+            bound.point(block, (y and y.address) or self._memory.address + offset)
+            found.append(y)
+        return found
 
     def run(
         self, number: int, inputs: Sequence[Array], sizes: Sizes, placement: Placement | None = None
     ) -> list[Array]:
         stream = placement.stream if placement else self.stream
-        with self.executor.device.entered():
+        with self.executor.device:
             try:
-                bound, results, spans = self._upload(number, inputs, sizes, stream), [], []
-                checks = len(self.plan.segments[number].checks)
-                for position, (block, offset, staged) in enumerate(bound.results):
-                    y = placement.into[position] if placement else None
-                    if not isinstance(y, DeviceArray) or y.address % _ALIGNMENT:
-                        is_wanted_there = isinstance(y, DeviceArray) or (
-                            y is None and placement and placement.on_device
-                        )
-                        y = (
-                            device.new_array(staged.shape, staged.dtype, stream)
-                            if is_wanted_there and position >= checks
-                            else None
-                        )
-                    bound.point(block, (y and y.address) or self._memory.address + offset)
-                    results.append(y)
-                    spans += [] if y else [(offset, staged.nbytes)]
+                bound = self._upload(number, inputs, sizes, stream)
+                outputs = self._destinations(bound, placement, stream)
                 bound.graph.launch(stream)
-                self._exchange(spans, len(results), False, stream)
+                spans = [
+                    (offset, staged.nbytes) for y, (_, offset, staged) in zip(outputs, bound.results) if not y
+                ]
+                self._exchange(spans, len(outputs), False, stream)
             finally:
                 call(driver.cuStreamSynchronize, stream)
         self._uploaded = (bound, inputs)
-        found: list[Any] = [y or staged.copy() for y, (_, _, staged) in zip(results, bound.results)]
-        return found
+        found: list[Any] = [y or staged.copy() for y, (_, _, staged) in zip(outputs, bound.results)]
+        return bound.checks + found
 
     def _prepared(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> _Binding:
         bound = self._upload(number, inputs, sizes, self.stream)
@@ -345,12 +372,12 @@ class _CudaContext(Context[_Binding]):
         )
 
     def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
-        with self.executor.device.entered():
+        with self.executor.device:
             return self._prepared(number, inputs, sizes).graph.time(count)
 
     def fill(self, number: int, sizes: Sizes, byte: int) -> None:
         """Sets every byte of the scratch memory."""
-        with self.executor.device.entered():
+        with self.executor.device:
             self.binding(number, sizes)
             call(driver.cuMemsetD8Async, self._memory.address, byte, self._memory.nbytes, self.stream)
             self._stream.wait()
@@ -358,7 +385,7 @@ class _CudaContext(Context[_Binding]):
 
     def time_steps(self, number: int, steps: Sequence[Step], sizes: Sizes, count: int) -> list[float]:
         """Seconds for each of `count` runs of these steps of a segment, on what its memory holds."""
-        with self.executor.device.entered():
+        with self.executor.device:
             addresses = self.binding(number, sizes).addresses
             return Graph(
                 self._stream, lambda: self.executor.enqueue(steps, addresses, sizes, self._stream)
@@ -367,7 +394,7 @@ class _CudaContext(Context[_Binding]):
     def _paces(
         self, number: int, inputs: Sequence[Array], sizes: Sizes, runs: Iterable[Sequence[Step]]
     ) -> list[float]:
-        with self.executor.device.entered():
+        with self.executor.device:
             self._prepared(number, inputs, sizes)
         return [min(self.time_steps(number, [*steps] * _REPEATS, sizes, 3)) / _REPEATS for steps in runs]
 

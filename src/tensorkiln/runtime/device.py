@@ -10,8 +10,8 @@ import ctypes
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -45,19 +45,17 @@ class Device:
     context: Any
     has_pool: bool
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         call(driver.cuCtxPushCurrent, self.context)
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
+
+    def __exit__(self, *exception: object) -> None:
+        driver.cuCtxPopCurrent()
 
     def release_with(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
         """Calls release(handle) when `owner` is collected. At exit, the driver cleans up by itself."""
 
         def finish() -> None:
-            with suppress(Error), self.entered():
+            with suppress(Error), self:
                 release(handle)
 
         weakref.finalize(owner, finish).atexit = False
@@ -123,7 +121,7 @@ class _Pooled:
         self._device = current()
 
     def __del__(self) -> None:
-        with suppress(Exception), self._device.entered():  # At exit, anything may be gone already.
+        with suppress(Exception), self._device:  # At exit, anything may be gone already.
             if self.is_shared:
                 driver.cuCtxSynchronize()
             driver.cuMemFreeAsync(self.address, LEGACY_STREAM)
@@ -141,13 +139,13 @@ def address_of(array: Tensor) -> int:
 
 
 def wait(stream: int | None) -> None:
-    with current().entered():
+    with current():
         call(driver.cuStreamSynchronize, stream)
 
 
 def copy(destination: Tensor, source: Tensor) -> None:
     """Between contiguous arrays anywhere, after what is on the default stream."""
-    with current().entered():
+    with current():
         if source.nbytes:
             call(
                 driver.cuMemcpyAsync,

@@ -34,6 +34,11 @@ class Version:
         if executor:
             self.executor = executor
 
+    def prepared(self) -> Self:
+        """With its code loaded and its recipes run, so that whatever fails there fails now."""
+        _ = self.executor
+        return self
+
     @cached_property
     def executor(self) -> Executor:
         """Made on first use, so that an engine for other hardware can still be saved and inspected."""
@@ -54,7 +59,7 @@ class Engine:
             program.plan.target,
         )
         self._sizes: dict[tuple[tuple[int, ...], ...], Sizes] = {}
-        self._output_names = [spec.name for spec in self._signature.outputs]
+        self.output_names = [spec.name for spec in self._signature.outputs]
         self._local = threading.local()
 
     def __repr__(self) -> str:
@@ -173,7 +178,7 @@ class Engine:
     ) -> dict[str, Array]:
         """As `run`, with a function that runs each segment."""
         results, interpreter = self.interpret(inputs, run_segment)
-        named = dict(zip(self._output_names, results))
+        named = dict(zip(self.output_names, results))
         if self._taps:
             taps = interpreter.taps()
             named |= {name: taps[name] for name, _ in self._taps if name in taps and name not in named}

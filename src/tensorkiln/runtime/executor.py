@@ -58,6 +58,8 @@ class Context(ABC, Generic[B]):
         self.executor, self.plan = executor, executor.plan
         count = max((len(segment.alarms) for segment in self.plan.segments), default=0)
         self._flag_memory, self.flags = executor.flags(count)
+        #: What `exchange` has worked out for the arrays of recent calls.
+        self.calls: dict[Any, Any] = {}
         self._is_needed: Callable[[Step], bool] = lambda step: True
         self._names = [[symbol.name for symbol in segment.symbols] for segment in self.plan.segments]
         self._bound: list[dict[tuple[int, ...], B]] = [{} for _ in self.plan.segments]

@@ -160,7 +160,7 @@ class Linker:
                 precision=use.kernel.precision,
                 why=use.kernel.why,
                 pacing=int(launch.pacing),
-                weights=launch.weights and blocks[launch.stage.buffers.index(launch.weights)],
+                weights=blocks[launch.stage.buffers.index(launch.weights)] if launch.weights else None,
                 inputs=_described(use.tensors[: len(launch.stage.reads)]),
                 outputs=_described(use.tensors[len(launch.stage.reads) :]),
             )

@@ -56,9 +56,10 @@ class Rehearsal:
         blocks = tuple(replace(b, kind="scratch") if n in read else b for n, b in enumerate(plan.blocks))
         segments = (replace(segment, blocks=(*segment.blocks, *sorted(read))),)
         plan = replace(plan, blocks=blocks, setup=(), setup_alarms=(), segments=segments)
-        self._context: Any = executor_for(replace(program, plan=plan)).context()
-        self._context.restrict(lambda step: False)
-        self._context.fill(0, sizes, 0)
+        context: Any = executor_for(replace(program, plan=plan)).context()
+        context.restrict(lambda step: False)
+        context.fill(0, sizes, 0)
+        self._time_steps: Callable[..., list[float]] = context.time_steps
 
     def steps(self, cast: Cast) -> list[Step]:
         return [
@@ -68,7 +69,7 @@ class Rehearsal:
         ]
 
     def time(self, cast: Cast) -> float:
-        return statistics.median(self._context.time_steps(0, self.steps(cast), self._sizes, _REPLAYS))
+        return statistics.median(self._time_steps(0, self.steps(cast), self._sizes, _REPLAYS))
 
     def role(self, stage: Stage, number: int, paced_like: Sequence[int] = ()) -> Role:
         usual = [launch.pacing for launch in self._finalists[stage][number] if not launch.static]
@@ -77,11 +78,8 @@ class Rehearsal:
     def _changes(self, cast: Cast, passes: int) -> Iterator[Cast]:
         """Each is made from the `cast` as it is by then."""
         for _ in range(passes):
-            for flag in Pacing:
-                yield {
-                    stage: (number, tuple(p ^ flag for p in pacing))
-                    for stage, (number, pacing) in cast.items()
-                }
+            for every in (Pacing.AHEAD, Pacing.OWN | Pacing.AHEAD, Pacing.OWN):
+                yield {stage: (number, (every,) * len(pacing)) for stage, (number, pacing) in cast.items()}
             for stage in cast:
                 for number in range(len(self._finalists[stage])):
                     if number != cast[stage][0]:

@@ -1,4 +1,10 @@
-"""The Gluon kernel for products on Hopper. It takes hooks as the Triton kernels do, and lays out its own memory."""
+"""The Gluon kernels for products on Hopper. They take hooks as the Triton kernels do, and lay out their own memory.
+
+Each operand has a ring of stages in shared memory. The weights start into theirs before the kernel waits for the
+one before it. A tile's columns are one or two panels, each a power of two wide.
+"""
+
+from typing import TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,11 +13,15 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from tensorkiln.targets.cuda.kernels import begin
 
+Ring: TypeAlias = gl.shared_memory_descriptor
+
+# Layouts
+
 
 @gluon.constexpr_function
-def _copying(depth: int, run: int, warps: int) -> gl.BlockedLayout:
-    """Each thread copies `run` elements along k at a time."""
-    across = min(depth // run, 32)
+def _in_runs(length: int, run: int, warps: int) -> gl.BlockedLayout:
+    """Each thread has `run` neighbouring elements of a row."""
+    across = min(length // run, 32)
     return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
 
 
@@ -26,39 +36,9 @@ def _summing(rows: int, columns: int, bits: int, warps: int) -> gl.NVMMADistribu
 @gluon.constexpr_function
 def _columns_first(layout: gl.DistributedLinearLayout) -> gl.DistributedLinearLayout:
     """The same, with a thread's registers in the order that lets it store several at once."""
-    return gl.DistributedLinearLayout(sorted(layout.reg_bases), layout.lane_bases, layout.warp_bases, [], layout.shape)
-
-
-@gluon.jit
-def _ring(STAGES: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.shared_memory_descriptor:
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, G.k], G.operands)
-    return gl.allocate_shared_memory(G.operands, [STAGES, ROWS, G.k], layout)
-
-
-@gluon.jit
-def _zeros(WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """The instruction needs 64 rows. With fewer, the weights are its rows, and the sums are transposed."""
-    shape: gl.constexpr = [WIDTH, G.m] if G.m < 64 else [G.m, WIDTH]
-    return gl.zeros(
-        shape, G.sums, _summing(shape[0], shape[1], G.operands.primitive_bitwidth, gl.num_warps())
+    return gl.DistributedLinearLayout(
+        sorted(layout.reg_bases), layout.lane_bases, layout.warp_bases, [], layout.shape
     )
-
-
-@gluon.jit
-def _arranged(sums: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    """As [m, n], with neighbouring columns in one thread, so that it is stored with no trip through shared memory.
-
-    A thread holds two of every eight columns, so the weights' columns were loaded in an order that makes up for it.
-    """
-    if G.m < 64:
-        return gl.convert_layout(gl.permute(sums, [1, 0]), _copying(sums.shape[0], 8, gl.num_warps()))
-    else:
-        width: gl.constexpr = sums.shape[1]
-        pairs: gl.constexpr = min(width // 8, 4)
-        split = sums.reshape([G.m, width // (8 * pairs), pairs, 4, 2])
-        joined = split.permute([0, 1, 3, 2, 4]).reshape([G.m, width])
-        layout: gl.constexpr = _columns_first(gl.to_linear_layout(joined.type.layout, joined.shape))
-        return gl.convert_layout(joined, layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -68,63 +48,114 @@ def _opaque(count: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _place(task: gl.tensor, sizes: gl.tuple, G: gl.constexpr) -> gl.tuple:
+def _ring(STAGES: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> Ring:
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, G.k], G.operands)
+    return gl.allocate_shared_memory(G.operands, [STAGES, ROWS, G.k], layout)
+
+
+@gluon.jit
+def _rings(G: gl.constexpr) -> gl.tuple:
+    b = ()
+    for panel in gl.static_range(len(G.widths)):
+        b += (_ring(G.b_stages, G.widths[panel], G),)
+    return _ring(G.a_stages, G.m, G), b
+
+
+@gluon.jit
+def _zeros(WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """The instruction needs 64 rows. With fewer, the weights are its rows, and the sums are transposed."""
+    shape: gl.constexpr = [WIDTH, G.m] if G.m < 64 else [G.m, WIDTH]
+    return gl.zeros(shape, G.sums, _summing(shape[0], shape[1], G.operands.primitive_bitwidth, G.warps))
+
+
+@gluon.jit
+def _shuffled(n: gl.tensor, PAIRS: gl.constexpr) -> gl.tensor:
+    """A thread sums two of every eight columns. Loaded in this order, PAIRS of those pairs are neighbours."""
+    return n // (8 * PAIRS) * (8 * PAIRS) + n // 2 % 4 * (2 * PAIRS) + n // 8 % PAIRS * 2 + n % 2
+
+
+@gluon.jit
+def _arranged(sums: gl.tensor, PAIRS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """As [m, n]. Undoing the shuffle moves nothing, so the sums are stored with no trip through shared memory."""
+    if G.m < 64:
+        return gl.convert_layout(gl.permute(sums, [1, 0]), _in_runs(sums.shape[0], 2 * PAIRS, G.warps))
+    else:
+        split = sums.reshape([G.m, sums.shape[1] // (8 * PAIRS), PAIRS, 4, 2])
+        joined = split.permute([0, 1, 3, 2, 4]).reshape(sums.shape)
+        layout: gl.constexpr = _columns_first(gl.to_linear_layout(joined.type.layout, joined.shape))
+        return gl.convert_layout(joined, layout, assert_trivial=True)
+
+
+# The parts of a tile's work
+
+
+@gluon.jit
+def _place(args: gl.tuple, task: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """The part of k, the batch, and the first row and column."""
-    m_blocks, n_blocks = sizes[0], sizes[1]
+    m_blocks, n_blocks, _ = G.SIZES(args)
     rest = task // (n_blocks * m_blocks)
     return rest % G.parts, rest // G.parts, task // n_blocks % m_blocks * G.m, task % n_blocks * G.n
 
 
 @gluon.jit
-def _along_k(
-    place: gl.tuple, step: gl.tensor, LAYOUT: gl.constexpr, G: gl.constexpr
-) -> gl.tuple:
+def _along_k(place: gl.tuple, step: gl.tensor, LAYOUT: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     position = place[0] * G.steps + step
-    return position // G.k_blocks, (position % G.k_blocks * G.k + gl.arange(0, G.k, gl.SliceLayout(0, LAYOUT)))[
-        None, :
-    ]
+    k = position % G.k_blocks * G.k + gl.arange(0, G.k, gl.SliceLayout(0, LAYOUT))
+    return position // G.k_blocks, k[None, :]
 
 
 @gluon.jit
-def _copy_a2(
-    args: gl.tuple, ring: gl.tuple, place: gl.tuple, step: gl.tensor, count: gl.tensor, G: gl.constexpr
+def _copy_a(
+    args: gl.tuple, a: Ring, slot: gl.tensor, place: gl.tuple, step: gl.tensor, G: gl.constexpr
 ) -> None:
-    layout: gl.constexpr = _copying(G.k, G.a_run, gl.num_warps())
+    layout: gl.constexpr = _in_runs(G.k, G.a_run, gl.num_warps())
     tap, k = _along_k(place, step, layout, G)
     m = place[2] + gl.arange(0, G.m, gl.SliceLayout(1, layout))
-    G.COPY_A(args, place[1], m[:, None], tap, k, ring.index(count % G.a_stages))
+    G.COPY_A(args, place[1], m[:, None], tap, k, a.index(slot))
 
 
 @gluon.jit
-def _copy_b2(
-    args: gl.tuple, rings: gl.tuple, place: gl.tuple, step: gl.tensor, count: gl.tensor, G: gl.constexpr
+def _copy_b(
+    args: gl.tuple, b: gl.tuple, slot: gl.tensor, place: gl.tuple, step: gl.tensor, G: gl.constexpr
 ) -> None:
-    layout: gl.constexpr = _copying(G.k, G.b_run, gl.num_warps())
+    layout: gl.constexpr = _in_runs(G.k, G.b_run, gl.num_warps())
     tap, k = _along_k(place, step, layout, G)
-    for panel in gl.static_range(len(rings)):
-        n = gl.arange(0, rings[panel].shape[1], gl.SliceLayout(1, layout))
+    for panel in gl.static_range(len(b)):
+        n = gl.arange(0, G.widths[panel], gl.SliceLayout(1, layout))
         if G.m >= 64:
-            n = _shuffled(n, min(rings[panel].shape[1] // 8, 4))
-        n += place[3] + panel * rings[0].shape[1]
-        G.COPY_B(args, place[1], tap, k, n[:, None], rings[panel].index(count % G.b_stages))
+            n = _shuffled(n, G.pairs[panel])
+        n += place[3] + panel * G.widths[0]
+        G.COPY_B(args, place[1], tap, k, n[:, None], b[panel].index(slot))
 
 
 @gluon.jit
-def _shuffled(n: gl.tensor, PAIRS: gl.constexpr) -> gl.tensor:
-    return n // (8 * PAIRS) * (8 * PAIRS) + n // 2 % 4 * (2 * PAIRS) + n // 8 % PAIRS * 2 + n % 2
+def _no_sums(G: gl.constexpr) -> gl.tuple:
+    sums = ()
+    for panel in gl.static_range(len(G.widths)):
+        sums += (hopper.warpgroup_mma_init(_zeros(G.widths[panel], G)),)
+    return sums
 
 
 @gluon.jit
-def _start_b(args: gl.tuple, rings: gl.tuple, place: gl.tuple, G: gl.constexpr) -> None:
-    for step in range(_opaque(G.b_stages) if G.b_stages > G.unrolled else G.b_stages):
-        _copy_b(args, rings, place, step, G)
+def _multiply(a: Ring, b: gl.tuple, slot: gl.tensor, sums: gl.tuple, G: gl.constexpr) -> gl.tuple:
+    """Starts one step."""
+    started = ()
+    for panel in gl.static_range(len(b)):
+        if G.m < 64:
+            started += (
+                hopper.warpgroup_mma(b[panel].index(slot), a.permute([1, 0]), sums[panel], is_async=True),
+            )
+        else:
+            started += (
+                hopper.warpgroup_mma(a, b[panel].index(slot).permute([1, 0]), sums[panel], is_async=True),
+            )
+    return started
 
 
 @gluon.jit
-def _start_a(args: gl.tuple, ring: gl.tuple, place: gl.tuple, G: gl.constexpr) -> None:
-    for step in range(_opaque(G.a_stages) if G.a_stages > G.unrolled else G.a_stages):
-        _copy_a(args, ring, place, step, G)
-        async_copy.commit_group()
+def _finished(sums: gl.tuple) -> gl.tuple:
+    done = hopper.warpgroup_mma_wait(0, sums)
+    return (done,) if len(sums) == 1 else done
 
 
 @gluon.jit
@@ -135,195 +166,134 @@ def _indices(like: gl.tensor, place: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _loaded(
-    args: gl.tuple, zeros: gl.tuple, place: gl.tuple, LOAD: gl.constexpr, G: gl.constexpr
-) -> gl.tuple:
+def _loaded(args: gl.tuple, place: gl.tuple, LOAD: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """Operands of the epilogue, for each panel."""
     found = ()
-    for panel in gl.static_range(len(zeros)):
-        m, n = _indices(_arranged(zeros[panel], G), place, panel * G.widths[0])
+    for panel in gl.static_range(len(G.widths)):
+        m, n = _indices(_arranged(_zeros(G.widths[panel], G), G.pairs[panel], G), place, panel * G.widths[0])
         found += (LOAD(args, place[0], place[1], m, n),)
     return found
 
 
 @gluon.jit
-def _store(
-    args: gl.tuple,
-    sums: gl.tensor,
-    place: gl.tuple,
-    weights: gl.tuple,
-    tensors: gl.tuple,
-    FIRST: gl.constexpr,
-    G: gl.constexpr,
+def _store_panel(
+    args: gl.tuple, sums: gl.tensor, place: gl.tuple, loaded: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr
 ) -> None:
-    """A large tile goes by halves, which leaves registers for the epilogue's operands."""
-    if not G.loads_early and sums.numel > 1024 * gl.num_warps() and sums.shape[1] > 32:
+    """A large one goes by halves, which leaves registers for the epilogue's operands."""
+    if not G.loads_early and sums.numel > 1024 * G.warps and sums.shape[1] > 64:
         half: gl.constexpr = sums.shape[1] // 2
         left, right = sums.reshape([G.m, 2, half]).permute([0, 2, 1]).split()
-        _store(args, left, place, weights, tensors, FIRST, G)
-        _store(args, right, place, weights, tensors, FIRST + half, G)
+        _store_panel(args, left, place, loaded, FIRST, G)
+        _store_panel(args, right, place, loaded, FIRST + half, G)
     else:
         m, n = _indices(sums, place, FIRST)
-        G.STORE(args, place[0], place[1], m, n, sums, weights, tensors)
+        G.STORE(args, place[0], place[1], m, n, sums, loaded[0], loaded[1])
 
 
 @gluon.jit
-def _multiply(
-    args: gl.tuple,
-    a: gl.tuple,
-    b: gl.tuple,
-    zeros: gl.tuple,
-    place: gl.tuple,
-    G: gl.constexpr,
-) -> gl.tuple:
-    """The rings are full, or on their way. Each slot is filled again as soon as its product is done."""
-    sums = ()
-    for panel in gl.static_range(len(b)):
-        sums += (hopper.warpgroup_mma_init(zeros[panel]),)
-    for step in range(_opaque(G.steps) if G.steps > G.unrolled else G.steps):
-        async_copy.wait_group(max(G.a_stages - 2, 0))
-        gl.thread_barrier()
-        left, started = a.index(step % G.a_stages), ()
-        for panel in gl.static_range(len(b)):
-            right = b[panel].index(step % G.b_stages)
-            if G.m < 64:
-                started += (hopper.warpgroup_mma(right, left.permute([1, 0]), sums[panel], is_async=True),)
-            else:
-                started += (hopper.warpgroup_mma(left, right.permute([1, 0]), sums[panel], is_async=True),)
-        sums = started
-        if G.a_stages < G.steps:
-            hopper.warpgroup_mma_wait(len(b), sums)
-            gl.thread_barrier()
-        if step > 0:
-            if G.a_stages < G.steps and step - 1 + G.a_stages < G.steps:
-                _copy_a(args, a, place, step - 1 + G.a_stages, G)
-            if G.b_stages < G.steps and step - 1 + G.b_stages < G.steps:
-                _copy_b(args, b, place, step - 1 + G.b_stages, G)
-            async_copy.commit_group()
-    done = hopper.warpgroup_mma_wait(0, sums)
-    if len(b) == 1:
-        return (done,)
-    else:
-        return done
+def _store(
+    args: gl.tuple, sums: gl.tuple, place: gl.tuple, weights: gl.tuple, tensors: gl.tuple, G: gl.constexpr
+) -> None:
+    for panel in gl.static_range(len(sums)):
+        result = _arranged(sums[panel], G.pairs[panel], G)
+        _store_panel(args, result, place, (weights[panel], tensors[panel]), panel * G.widths[0], G)
+
+
+# One tile to a block
 
 
 @gluon.jit
 def streamed(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
-    """A product whose weights are in shared memory, as far as they fit, before it waits for the kernel before.
-
-    A block that has several tiles starts the loads of the next before it stores the last.
-    """
-    sizes = G.SIZES(args)
-    a, b, zeros = _ring(G.a_stages, G.m, G), (), ()
-    for panel in gl.static_range(len(G.widths)):
-        b += (_ring(G.b_stages, G.widths[panel], G),)
-        zeros += (_zeros(G.widths[panel], G),)
-    place = _place(gl.program_id(0), sizes, G)
-    _start_b(args, b, place, G)
-    weights = _loaded(args, zeros, place, G.LOAD_WEIGHTS, G)
+    """The same warps copy and multiply. The weights have at least as many stages as the activations."""
+    a, b = _rings(G)
+    place = _place(args, gl.program_id(0), G)
+    for step in range(_opaque(G.b_stages)):
+        _copy_b(args, b, step, place, step, G)
+    weights = _loaded(args, place, G.LOAD_WEIGHTS, G)
     begin(pacing, True)
 
-    _start_a(args, a, place, G)
-    for turn in range(gl.cdiv(sizes[2] - gl.program_id(0), gl.num_programs(0)) if G.persists else 1):
-        place = _place(gl.program_id(0) + turn * gl.num_programs(0), sizes, G)
-        tensors = _loaded(args, zeros, place, G.LOAD_TENSORS, G)
-        sums = _multiply(args, a, b, zeros, place, G)
-        if G.persists:
-            following = gl.program_id(0) + (turn + 1) * gl.num_programs(0)
-            if following < sizes[2]:
-                gl.thread_barrier()
-                _start_b(args, b, _place(following, sizes, G), G)
-                _start_a(args, a, _place(following, sizes, G), G)
-        for panel in gl.static_range(len(b)):
-            _store(
-                args, _arranged(sums[panel], G), place, weights[panel], tensors[panel], panel * G.widths[0], G
-            )
-
-
-@gluon.jit
-def _turns(sizes: gl.tuple, G: gl.constexpr) -> gl.tensor:
-    if G.persists:
-        return gl.cdiv(sizes[2] - gl.program_id(0), gl.num_programs(0))
-    else:
-        return gl.to_tensor(1)
-
-
-@gluon.jit
-def _produce(args: gl.tuple, pacing: gl.tuple, a: gl.tuple, b: gl.tuple, full: gl.tuple, empty: gl.tuple, G: gl.constexpr) -> None:
-    sizes, count = G.SIZES(args), 0
-    for step in range(_opaque(min(G.b_stages, G.steps))):
-        _copy_b2(args, b, _place(gl.program_id(0), sizes, G), step, step, G)
-    begin(pacing, True)
-    for turn in range(_turns(sizes, G)):
-        place = _place(gl.program_id(0) + turn * gl.num_programs(0), sizes, G)
-        for step in range(_opaque(G.steps)):
-            if G.refills:
-                mbarrier.wait(empty.index(count % G.a_stages), (count // G.a_stages + 1) % 2)
-            _copy_a2(args, a, place, step, count, G)
-            if G.persists or G.b_stages < G.steps:
-                lead: gl.constexpr = G.b_stages - G.a_stages
-                if count >= min(G.a_stages, G.steps) and step + lead < G.steps:
-                    _copy_b2(args, b, place, step + lead, count + lead, G)
-            async_copy.mbarrier_arrive(full.index(count % G.a_stages), increment_count=False)
-            count += 1
-
-
-@gluon.jit
-def _consume(args: gl.tuple, pacing: gl.tuple, a: gl.tuple, b: gl.tuple, full: gl.tuple, empty: gl.tuple, G: gl.constexpr) -> None:
-    sizes, count, zeros = G.SIZES(args), 0, ()
-    for panel in gl.static_range(len(b)):
-        zeros += (_zeros(G.widths[panel], G),)
-    weights = _loaded(args, zeros, _place(gl.program_id(0), sizes, G), G.LOAD_WEIGHTS, G)
-    begin(pacing, True)
-    for turn in range(_turns(sizes, G)):
-        place = _place(gl.program_id(0) + turn * gl.num_programs(0), sizes, G)
-        tensors, sums = _loaded(args, zeros, place, G.LOAD_TENSORS, G), ()
-        for panel in gl.static_range(len(b)):
-            sums += (hopper.warpgroup_mma_init(zeros[panel]),)
-        for step in range(_opaque(G.steps)):
-            mbarrier.wait(full.index(count % G.a_stages), count // G.a_stages % 2)
-            left, started = a.index(count % G.a_stages), ()
-            for panel in gl.static_range(len(b)):
-                right = b[panel].index(count % G.b_stages)
-                if G.m < 64:
-                    started += (hopper.warpgroup_mma(right, left.permute([1, 0]), sums[panel], is_async=True),)
-                else:
-                    started += (hopper.warpgroup_mma(left, right.permute([1, 0]), sums[panel], is_async=True),)
-            sums = started
-            if G.refills:
-                hopper.warpgroup_mma_wait(len(b), sums)
-                gl.thread_barrier()
-                mbarrier.arrive(empty.index((count + G.a_stages - 1) % G.a_stages), pred=step > 0)
-            count += 1
-        done = hopper.warpgroup_mma_wait(0, sums)
-        if G.persists:
+    for step in range(_opaque(G.a_stages)):
+        _copy_a(args, a, step, place, step, G)
+        async_copy.commit_group()
+    tensors, sums = _loaded(args, place, G.LOAD_TENSORS, G), _no_sums(G)
+    for step in range(_opaque(G.steps)):
+        async_copy.wait_group(max(G.a_stages - 2, 0))
+        gl.thread_barrier()
+        sums = _multiply(a.index(step % G.a_stages), b, step % G.b_stages, sums, G)
+        if G.a_stages < G.steps:
+            # The step before is then done, and its slots are free.
+            hopper.warpgroup_mma_wait(len(b), sums)
             gl.thread_barrier()
-            mbarrier.arrive(empty.index((count - 1) % G.a_stages))
-        for panel in gl.static_range(len(b)):
-            result = _arranged(done if len(b) == 1 else done[panel], G)
-            _store(args, result, place, weights[panel], tensors[panel], panel * G.widths[0], G)
+        if step > 0:
+            if G.a_stages < G.steps and step - 1 + G.a_stages < G.steps:
+                _copy_a(args, a, (step - 1) % G.a_stages, place, step - 1 + G.a_stages, G)
+            if G.b_stages < G.steps and step - 1 + G.b_stages < G.steps:
+                _copy_b(args, b, (step - 1) % G.b_stages, place, step - 1 + G.b_stages, G)
+            async_copy.commit_group()
+    _store(args, _finished(sums), place, weights, tensors, G)
+
+
+# Blocks that take tiles in turn
 
 
 @gluon.jit
-def specialised(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
-    a, b = _ring(G.a_stages, G.m, G), ()
-    for panel in gl.static_range(len(G.widths)):
-        b += (_ring(G.b_stages, G.widths[panel], G),)
+def _produce(
+    args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, full: Ring, empty: Ring, G: gl.constexpr
+) -> None:
+    first, count = _place(args, gl.program_id(0), G), 0
+    early: gl.constexpr = min(G.b_stages, G.steps)
+    for step in range(_opaque(early)):
+        _copy_b(args, b, step, first, step, G)
+    begin(pacing, True)
+    for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
+        place = _place(args, task, G)
+        for step in range(_opaque(G.steps)):
+            slot = count % G.a_stages
+            mbarrier.wait(empty.index(slot), (count // G.a_stages + 1) % 2)
+            _copy_a(args, a, slot, place, step, G)
+            if not G.keeps_weights and count >= early:
+                _copy_b(args, b, slot, place, step, G)
+            async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+            count += 1
+
+
+@gluon.jit
+def _consume(
+    args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, full: Ring, empty: Ring, G: gl.constexpr
+) -> None:
+    weights, count = _loaded(args, _place(args, gl.program_id(0), G), G.LOAD_WEIGHTS, G), 0
+    begin(pacing, True)
+    for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
+        place = _place(args, task, G)
+        tensors, sums = _loaded(args, place, G.LOAD_TENSORS, G), _no_sums(G)
+        for step in range(_opaque(G.steps)):
+            slot = count % G.a_stages
+            mbarrier.wait(full.index(slot), count // G.a_stages % 2)
+            sums = _multiply(a.index(slot), b, step if G.keeps_weights else slot, sums, G)
+            hopper.warpgroup_mma_wait(len(b), sums)
+            gl.thread_barrier()
+            mbarrier.arrive(empty.index((count + G.a_stages - 1) % G.a_stages), pred=step > 0)
+            count += 1
+        done = _finished(sums)
+        gl.thread_barrier()
+        mbarrier.arrive(empty.index((count - 1) % G.a_stages))
+        _store(args, done, place, weights, tensors, G)
+
+
+@gluon.jit
+def persistent(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
+    """Four more warps do the copying, and run ahead into the next tile while the others store the last.
+
+    A block that `keeps_weights` has the same columns in every turn. Otherwise the two rings have one length.
+    """
+    a, b = _rings(G)
     full = gl.allocate_shared_memory(gl.int64, [G.a_stages, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [G.a_stages, 1], mbarrier.MBarrierLayout())
     for stage in range(G.a_stages):
         mbarrier.init(full.index(stage), 128)
         mbarrier.init(empty.index(stage), 1)
     gl.warp_specialize(
-        [(_consume, (args, pacing, a, b, full, empty, G)), (_produce, (args, pacing, a, b, full, empty, G))], [4], [G.copying_registers]
+        [(_consume, (args, pacing, a, b, full, empty, G)), (_produce, (args, pacing, a, b, full, empty, G))],
+        [4],
+        [72],
     )
-
-
-@gluon.jit
-def _copy_a(args: gl.tuple, ring: gl.tuple, place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> None:
-    _copy_a2(args, ring, place, step, step, G)
-
-
-@gluon.jit
-def _copy_b(args: gl.tuple, ring: gl.tuple, place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> None:
-    _copy_b2(args, ring, place, step, step, G)

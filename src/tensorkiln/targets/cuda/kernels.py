@@ -43,10 +43,10 @@ def begin(pacing: tl.tuple, OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def raise_flag(flag: tl.tensor, where: tl.tensor) -> None:
-    """Each row speaks for itself, so that no warp waits for another."""
+def raise_flag(flag: tl.tensor, where: tl.tensor, BY_ROWS: tl.constexpr) -> None:
+    """Each element speaks for itself, or each row where one warp holds that, so that no warp waits for another."""
     raised = where.to(tl.int32)
-    if len(where.shape) > 1:
+    if BY_ROWS and len(where.shape) > 1:
         raised = tl.max(raised, 1)
     tl.store(flag + 0 * raised, 1, raised > 0)
 

@@ -39,7 +39,9 @@ class Rows:
             # Each thread takes several elements if that still leaves enough blocks.
             fitting = [rows for rows in (1024, 512, 256, 128) if count >= 2 * gpu.multiprocessors * rows]
             rows = fitting[0] if fitting else 256
-            yield from (cls(size, 1, warps) for size, warps in ((rows, 4), (rows, 2), (2 * rows, 4)))
+            # A small map takes the time of a launch, whatever its blocks are.
+            others = [(rows, 2), (2 * rows, 4)] if stage.inner or count > 2**18 else []
+            yield from (cls(size, 1, warps) for size, warps in [(rows, 4), *others])
             return
         length = dims.product(axis.extent for axis in stage.inner)
         longest = dims.bounds(length)[1]
@@ -57,10 +59,14 @@ class Rows:
             # Neighbouring rows are neighbours in memory, as in the global pool of a channels-last image.
             yield from (cls(rows, min(columns, 4096 // rows), 4) for rows in (16, 8, 64))
             return
-        for elements in (1024, 2048) if count * columns < 2**20 else (2048, 4096, 1024):
+        # A row that one warp holds is summed with no barrier.
+        few, many = (
+            ((1024, 4), (1024, 2), (512, 2), (512, 1)),
+            ((2048, 8), (2048, 4), (2048, 2), (4096, 8), (4096, 4)),
+        )
+        for elements, warps in few if count * columns < 2**20 else many:
             rows = min(max(elements // columns, 1), power_of_two(count))
-            warps = min(max(rows * columns // 256, 1), 8)
-            yield from dict.fromkeys([cls(rows, columns, warps), cls(rows, columns, max(warps // 2, 1))])
+            yield cls(rows, columns, min(max(warps * rows * columns // elements, 1), 8))
 
     def tasks(self, stage: Loops) -> Dim:
         return dims.ceildiv(dims.product(axis.extent for axis in stage.outer), self.rows)

@@ -39,7 +39,9 @@ class Source:
         assert spec and spec.loader
         spec.loader.exec_module(hooks := importlib.util.module_from_spec(spec))
         kernel = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        constants = {name: x if isinstance(x, tuple) else hooks.tl.constexpr(x) for name, x in self.constants.items()}
+        constants = {
+            name: x if isinstance(x, tuple) else hooks.tl.constexpr(x) for name, x in self.constants.items()
+        }
         return kernel, Generated(**vars(hooks), **constants)
 
 

@@ -16,7 +16,7 @@ from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.ir.stage import Stage, Store
+from tensorkiln.ir.stage import Loops, Stage, Store
 from tensorkiln.ir.types import BOOL, F32, I8, I32, U8, DType, identity_of, is_float
 from tensorkiln.targets import approximations
 
@@ -268,7 +268,8 @@ class TritonSpeller(Speller[str]):
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
         if store.role == "flag":
             where = " & ".join([self(store.value), *self.in_range(store.value.free)])
-            self.hook.write(f"raise_flag(args[{self.stage.buffers.index(store.buffer)}], {where})")
+            flag = f"args[{self.stage.buffers.index(store.buffer)}]"
+            self.hook.write(f"raise_flag({flag}, {where}, {not isinstance(self.stage, Loops)})")
             return
         value = self(store.combined.cast(I8) if store.buffer.dtype == BOOL else store.combined)
         address, mask = self._access(store.buffer, store.offset, (), set(spanning))

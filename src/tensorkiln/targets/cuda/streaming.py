@@ -1,12 +1,12 @@
-"""Products on Hopper, through the Gluon kernel."""
+"""Products on Hopper, through the Gluon kernels."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim, Sizes
@@ -19,35 +19,21 @@ from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.tactic import Hooks, power_of_two
 
-_WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256)
-#: Rows, columns, warps, and how many such blocks share a multiprocessor.
-_LARGE_TILES = (
-    *(
-        (128, 256, 8, 1),
-        (128, 192, 8, 1),
-        (256, 128, 8, 1),
-        (256, 96, 8, 1),
-        (128, 128, 8, 2),
-        (128, 128, 4, 2),
-        (128, 96, 4, 2),
-    ),
-    *(
-        (128, 64, 4, 3),
-        (64, 128, 4, 3),
-        (64, 96, 4, 3),
-        (64, 64, 4, 4),
-        (128, 48, 4, 3),
-        (128, 32, 4, 4),
-        (128, 16, 4, 4),
-    ),
+_SMALL_TILES = (
+    *((16, 64), (32, 64), (64, 16), (64, 32), (64, 48), (64, 64), (64, 96), (64, 128)),
+    *((128, 32), (128, 64), (128, 96)),
 )
-
-
-def _depth(k: int, itemsize: int, deepest: int) -> int:
-    """The deepest step, up to that many bytes, that wastes little on padding."""
-    depths = [nbytes // itemsize for nbytes in (256, 128, 64, 32) if nbytes <= deepest]
-    least = -(-k // depths[-2 if k > depths[-1] else -1]) * depths[-2 if k > depths[-1] else -1]
-    return next(depth for depth in depths if -(-k // depth) * depth <= 1.2 * least)
+#: In KiB: room for a small tile that lets the next product start beside it, and room that lets a norm do so.
+_SMALL_ROOMS = (112, 152)
+#: Rows, columns, warps, and how many such blocks share a multiprocessor.
+_CROWDED_TILES = (
+    *((128, 192, 8, 1), (128, 128, 8, 2), (128, 96, 4, 2), (128, 64, 4, 3), (64, 128, 4, 3), (64, 96, 4, 3)),
+    *((64, 64, 4, 4), (128, 48, 4, 3), (128, 32, 4, 4), (128, 16, 4, 4)),
+)
+_PERSISTENT_TILES = (
+    *((128, 256, 8, 1), (128, 192, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (256, 64, 8, 1)),
+    *((128, 96, 4, 2), (128, 64, 4, 2), (64, 128, 4, 2), (128, 48, 4, 2), (128, 32, 4, 2)),
+)
 
 
 def _run(operand: Expr, k: Axis) -> int:
@@ -58,6 +44,27 @@ def _run(operand: Expr, k: Axis) -> int:
         return 0
     run = math.gcd(16 // operand.dtype.itemsize, k.extent, *dims.terms(operand.indices[0] - k.dim).values())
     return run if run * operand.dtype.itemsize >= 4 else 0
+
+
+class _Problem(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    taps: int
+    k: int
+    itemsize: int
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return self.batch * -(-self.m // rows) * -(-self.n // columns)
+
+    def steps(self, depth: int) -> int:
+        return self.taps * -(-self.k // depth)
+
+    def depth(self, most_bytes: int) -> int:
+        """The deepest step that wastes little on padding."""
+        depths = [nbytes // self.itemsize for nbytes in (256, 128, 64, 32) if nbytes <= most_bytes]
+        finest = depths[-2 if self.k > depths[-1] else -1]
+        return next(each for each in depths if self.steps(each) * each <= 1.2 * self.steps(finest) * finest)
 
 
 @dataclass(frozen=True)
@@ -75,103 +82,127 @@ class Streamed:
     a_stages: int
     b_stages: int
     blocks: int = 0
-    together: int = 0
 
     @staticmethod
     def suits(stage: Contraction, gpu: Hardware) -> bool:
-        axes = [stage.axes[0], stage.axes[2], stage.tap, stage.k]
-        is_known = (
-            gpu.capability == 90 and stage.a.dtype in (F16, BF16, I8) and isinstance(stage.tap.extent, int)
-        )
-        return (
-            is_known
+        """A recipe's weights may come from the kernel before it, so it could not load them early."""
+        has_weights = (
+            is_static(stage.b, [stage.axes[0], stage.axes[2], stage.tap, stage.k])
             and not stage.writes[0].static
-            and is_static(stage.b, axes)
-            and bool(_run(stage.a, stage.k) and _run(stage.b, stage.k))
         )
+        is_copied = (
+            _run(stage.a, stage.k) and _run(stage.b, stage.k) and stage.tap.extent * stage.k.extent != 0
+        )
+        return gpu.capability == 90 and stage.a.dtype in (F16, BF16, I8) and has_weights and bool(is_copied)
 
     @classmethod
-    def candidates(cls, stage: Contraction, gpu: Hardware, sizes: Sizes, wide: bool) -> Iterator[Streamed]:
-        batch, m, n, taps, k = problem = [
-            max(x, 1)
-            for x in dims.resolve_shape([a.extent for a in (*stage.axes, stage.tap, stage.k)], sizes)
-        ]
-        is_large = batch * -(-m // 64) * -(-n // 64) > 2 * gpu.multiprocessors
-        options = list(dict.fromkeys((cls._large if is_large else cls._small)(stage, problem, gpu)))
-        options.sort(key=lambda each: each._cycles(stage, problem, gpu))
-        yield from options[: 30 if wide else 8]
+    def candidates(cls, stage: Contraction, gpu: Hardware, sizes: Sizes, wide: bool) -> list[Streamed]:
+        extents = dims.resolve_shape([axis.extent for axis in (*stage.axes, stage.tap, stage.k)], sizes)
+        batch, m, n, taps, k = (max(extent, 1) for extent in extents)
+        problem, more = _Problem(batch, m, n, taps, k, stage.a.dtype.itemsize), 3 if wide else 1
+        if problem.tiles(64, 64) > 2 * gpu.multiprocessors:
+            kinds = (cls._persistent(problem, gpu), cls._crowded(problem, gpu))
+            ranked = [sorted(each, key=lambda x: x._cycles_of_many(stage, problem, gpu)) for each in kinds]
+            return sorted(
+                (x for each in ranked for x in each[: 3 * more]),
+                key=lambda x: x._cycles_of_many(stage, problem, gpu),
+            )
+        best = sorted(
+            dict.fromkeys(cls._small(problem, gpu)), key=lambda x: x._cycles_of_few(stage, problem, gpu)
+        )
+        # A second group of warps halves the time to copy and to store, and takes the registers of a neighbour.
+        doubled = [replace(x, warps=8) for x in best[:4] if x.warps == 4 and x.m * x.n >= 2048 and x.n != 48]
+        return [*best[: 4 * more], *doubled[: 2 * more]]
 
     @classmethod
-    def _small(cls, stage: Contraction, problem: Sequence[int], gpu: Hardware) -> Iterator[Streamed]:
+    def _small(cls, problem: _Problem, gpu: Hardware) -> Iterator[Streamed]:
         """One tile to a block, with as much of it in flight as there is room for."""
-        batch, m, n, taps, k = problem
-        size = stage.a.dtype.itemsize
-        tiles = [
-            (16, 64),
-            (32, 64),
-            *((64, width) for width in _WIDTHS[:6]),
-            (128, 32),
-            (128, 48),
-            (128, 64),
-            (128, 96),
-        ]
-        depth = _depth(k, size, 256)
-        for (rows, columns), parts, room in itertools.product(tiles, (1, 2, 3, 4, 6, 8, 9, 12), (112, 152)):
-            steps, rest = divmod(taps * -(-k // depth), parts)
+        depth = problem.depth(256)
+        line = depth * problem.itemsize
+        for (rows, columns), parts, room in itertools.product(
+            _SMALL_TILES, (1, 2, 3, 4, 6, 8, 9, 12), _SMALL_ROOMS
+        ):
+            (steps, rest), lines = divmod(problem.steps(depth), parts), 1024 * room // line
             if (
                 rest
-                or rows > max(power_of_two(m), 16)
-                or columns > max(power_of_two(n), 16 if rows >= 64 else 64)
+                or rows > max(power_of_two(problem.m), 16)
+                or columns > max(power_of_two(problem.n), 16 if rows >= 64 else 64)
             ):
                 continue
-            lines = min(1024 * room, gpu.shared_bytes) // (depth * size)
-            a_stages = min(
-                steps, max((lines - steps * columns) // rows, -(-32768 // (rows * depth * size)), 3)
-            )
-            b_stages = min(steps, (lines - a_stages * rows) // columns)
-            if b_stages >= a_stages:
+            a_stages = min(steps, max((lines - steps * columns) // rows, -(-32768 // (rows * line)), 3))
+            if (b_stages := min(steps, (lines - a_stages * rows) // columns)) >= a_stages:
                 yield cls(rows, columns, depth, parts, 4 * -(-rows // 64), a_stages, b_stages)
-                yield cls(rows, columns, depth, parts, 4 * -(-rows // 64), a_stages, b_stages, 0, 3 if rows * columns <= 64 * 32 else 2)
+
+    @staticmethod
+    def _lines(problem: _Problem, together: int, gpu: Hardware) -> int:
+        """How many rows of a stage fit. Each block costs a kibibyte, and needs a little for barriers."""
+        return ((gpu.shared_bytes + 1024) // together - 1536) // (problem.depth(128) * problem.itemsize)
 
     @classmethod
-    def _large(cls, stage: Contraction, problem: Sequence[int], gpu: Hardware) -> Iterator[Streamed]:
-        batch, m, n, taps, k = problem
-        size = stage.a.dtype.itemsize
-        depth = _depth(k, size, 128)
-        steps = taps * -(-k // depth)
-        for rows, columns, warps, together in _LARGE_TILES:
-            fitting = ((gpu.shared_bytes + 1024) // together - 1536) // ((rows + columns) * depth * size)
-            stages = min(steps, fitting, 6)
-            if stages >= min(steps, 3) and columns <= max(power_of_two(n), 16):
+    def _crowded(cls, problem: _Problem, gpu: Hardware) -> Iterator[Streamed]:
+        """Several blocks to a multiprocessor hide each other's first loads and last stores."""
+        steps = problem.steps(depth := problem.depth(128))
+        for rows, columns, warps, together in _CROWDED_TILES:
+            stages = min(steps, cls._lines(problem, together, gpu) // (rows + columns), 6)
+            if stages >= min(steps, 3) and columns <= max(power_of_two(problem.n), 16):
                 yield cls(rows, columns, depth, 1, warps, stages, stages)
-                few = min(together, 2)
-                if rows * columns * few <= (32768 if few == 1 or warps == 4 else 0):
-                    deep = min(((gpu.shared_bytes + 1024) // few - 1536) // ((rows + columns) * depth * size), 6)
-                    yield cls(rows, columns, depth, 1, warps, deep, deep, few * gpu.multiprocessors, few)
-                if batch * -(-m // rows) * -(-n // columns) > (blocks := together * gpu.multiprocessors):
-                    yield cls(rows, columns, depth, 1, warps, stages, stages, blocks)
 
-    def _cycles(self, stage: Contraction, problem: Sequence[int], gpu: Hardware) -> float:
-        batch, m, n, taps, k = problem
-        size, steps = stage.a.dtype.itemsize, taps * -(-k // self.k) // self.parts
-        waves = -(-batch * -(-m // self.m) * -(-n // self.n) * self.parts // gpu.multiprocessors)
-        line = self.k * size
-        multiplying = steps * line * max(self.m * self.n / 4096, (self.m + self.n) / 128)
-        loading = line * (steps * self.m + max(steps - self.b_stages * (waves == 1), 0) * self.n) / 48
+    @classmethod
+    def _persistent(cls, problem: _Problem, gpu: Hardware) -> Iterator[Streamed]:
+        steps = problem.steps(depth := problem.depth(128))
+        for rows, columns, warps, together in _PERSISTENT_TILES:
+            lines, blocks = cls._lines(problem, together, gpu), together * gpu.multiprocessors
+            if columns > max(power_of_two(problem.n), 32):
+                continue
+            spare, across = (lines - steps * columns) // rows, -(-problem.n // columns)
+            if spare >= 3 and problem.batch == 1 and blocks % across <= blocks // 16:
+                yield cls(rows, columns, depth, 1, warps, min(spare, 8), steps, blocks - blocks % across)
+            elif (stages := min(lines // (rows + columns), 6)) >= 3:
+                yield cls(rows, columns, depth, 1, warps, stages, stages, blocks)
+
+    def _cycles_of_few(self, stage: Contraction, problem: _Problem, gpu: Hardware) -> float:
+        """Fitted to an H100, where the best of its first four was within 4% of the best of thirty."""
+        steps, line = problem.steps(self.k) // self.parts, self.k * problem.itemsize
+        waves = -(-problem.tiles(self.m, self.n) * self.parts // gpu.multiprocessors)
         time = (
-            waves * (max(multiplying, loading) + self.m * self.n / 16)
-            + 500 * -(-steps // self.a_stages)
-            + 60 * steps
+            waves * (steps * line * (self.m / 55 + self.n / 97) + 0.15 * self.m * self.n + 210) + 98 * steps
         )
         if self.parts > 1:
-            time += 8 * self.parts * batch * m * n / (24 * gpu.multiprocessors) + 2000 * (
-                not stage.reduces_rows
+            time += (
+                1.2 * self.parts * problem.batch * problem.m * problem.n / gpu.multiprocessors
+                + 30 * self.parts
             )
-        return time
+            time += 400 * (not stage.reduces_rows)
+        return time + 420 * (self.n != power_of_two(self.n)) + 550 * (self.m < 64)
+
+    def _cycles_of_many(self, stage: Contraction, problem: _Problem, gpu: Hardware) -> float:
+        waves = -(-problem.tiles(self.m, self.n) // gpu.multiprocessors)
+        copied = self.m + self.n * (not self._keeps_weights(stage))
+        step = self.k * problem.itemsize * max(self.m * self.n / 3300, copied / 42)
+        # Nothing hides the epilogue of a block that is alone, or that has no registers to load its operands early.
+        exposed = (
+            1 + (self.m * self.n > 128 * 128) + (not self._loads_early and len(stage.untapped.reads) > 3)
+        )
+        return waves * (problem.steps(self.k) * step + exposed * self.m * self.n / 24 + 100)
+
+    @property
+    def _loads_early(self) -> bool:
+        return self.m * self.n <= 2048 * self.warps
 
     def _counts(self, stage: Contraction) -> list[Dim]:
         sizes = zip((*stage.axes[1:], stage.k), (self.m, self.n, self.k))
         return [dims.ceildiv(axis.extent, size) for axis, size in sizes]
+
+    def _steps(self, stage: Contraction) -> int:
+        return dims.resolve(stage.tap.extent * self._counts(stage)[2]) // self.parts
+
+    def _keeps_weights(self, stage: Contraction) -> bool:
+        has_one_column = (
+            bool(self.blocks)
+            and stage.axes[0].extent == 1
+            and dims.mod(self.blocks, self._counts(stage)[1]) == 0
+        )
+        return has_one_column and self.b_stages == self._steps(stage)
 
     def _tiles(self, stage: Contraction) -> Dim:
         return stage.axes[0].extent * self.parts * dims.product(self._counts(stage)[:2])
@@ -180,42 +211,38 @@ class Streamed:
         return dims.minimum(self._tiles(stage), self.blocks) if self.blocks else self._tiles(stage)
 
     def source(self, stage: Contraction, gpu: Hardware) -> Source:
-        (batch, m, n), counts = stage.axes, self._counts(stage)
-        hooks, steps = (
-            Hooks(stage, {m: self.m, n: self.n, stage.k: self.k}),
-            dims.resolve(stage.tap.extent * counts[2]) // self.parts,
-        )
+        (batch, m, n), counts, keeps_weights = stage.axes, self._counts(stage), self._keeps_weights(stage)
+        hooks = Hooks(stage, {m: self.m, n: self.n, stage.k: self.k})
         hooks.sizes(*(dims.maximum(count, 1) for count in counts[:2]), self._tiles(stage))
         hooks.copy("COPY_A", [batch, m, stage.tap, stage.k], stage.a)
         hooks.copy("COPY_B", [batch, stage.tap, stage.k, n], stage.b)
-        # The epilogue's operands are loaded early if there are registers for them.
-        loads_early = self.m * self.n <= 2048 * self.warps
-        hooks.stores([part_axis(self.parts), batch, m, n], loads_early, before_the_wait=not self.blocks)
-        first = power_of_two(self.n + 1) // 2
+        hooks.stores(
+            [part_axis(self.parts), batch, m, n], self._loads_early, keeps_weights or not self.blocks
+        )
         hooks.define("operands", stage.a.dtype)
         hooks.define("sums", stage.dtype)
-        # The blocks that take tiles in turn must all be on the device at once.
-        registers = (
-            min(2048 * gpu.multiprocessors // (self.blocks * self.warps) // 8 * 8, 255)
-            if self.blocks
-            else None
+        first = power_of_two(self.n + 1) // 2
+        widths = (first, self.n - first)[: 1 + (self.n > first)]
+        # A thread stores 16 bytes at once. More would leave gaps between its neighbours' stores.
+        widest = max(store.buffer.dtype.itemsize for store in stage.stores if store.role == "result")
+        across = max(16 * self.warps // self.m, 1)
+        pairs = tuple(
+            max(min(8 // widest, width // (8 * across) if self.m >= 64 else 4), 1) for width in widths
         )
-        if self.together:
-            registers = min(2048 // (self.together * (self.warps + 4)) // 8 * 8, 168)
+        # The blocks that take tiles in turn must all be on the device at once.
+        together = -(-self.blocks // gpu.multiprocessors)
         return hooks.source(
-            "hopper.specialised" if self.together else "hopper.streamed",
+            "hopper.persistent" if self.blocks else "hopper.streamed",
             self.warps,
             1,
-            registers,
+            2048 // (together * (self.warps + 4)) // 8 * 8 if self.blocks else None,
             **vars(self),
-            steps=steps,
-            refills=bool(self.blocks) or self.a_stages < steps,
-            copying_registers=72 if (registers or 0) > 100 else 56,
-            unrolled=int(os.environ.get("UNROLL", 1)),
+            widths=widths,
+            pairs=pairs,
+            steps=self._steps(stage),
             k_blocks=counts[2],
-            widths=(first, self.n - first)[: 1 + (self.n > first)],
             a_run=_run(stage.a, stage.k),
             b_run=_run(stage.b, stage.k),
-            loads_early=loads_early,
-            persists=bool(self.blocks),
+            loads_early=self._loads_early,
+            keeps_weights=keeps_weights,
         )

@@ -88,22 +88,27 @@ class Cuda:
             packing, packed = tabulate(stage, stage.b, axes)
             before, stage = self.candidates(packing, sizes)[0], replace(stage, b=packed)
         has_tiles = stage.dtype == F32 or (stage.a.dtype == I8 and "int8" in self.abilities.speeds)
-        tactics: list[Tiles | Streamed] = (
+        products: list[Tiles | Streamed] = (
             list(Tiles.candidates(stage, self.gpu, sizes, wide)) if has_tiles else []
         )
         if Streamed.suits(stage, self.gpu):
-            tactics = [*Streamed.candidates(stage, self.gpu, sizes, wide), *tactics[: 4 if wide else 1]]
-        return [before + self._product(stage, tactic, sizes) for tactic in tactics or [None]]
+            products = [*Streamed.candidates(stage, self.gpu, sizes, wide), *products[: 4 if wide else 1]]
+        likeliest, *others = (self._products(stage, each, sizes) for each in products or [None])
+        # The ways to finish a norm are tried behind the likeliest product only.
+        field = [likeliest[0], *(each[0] for each in others), *likeliest[1:] * stage.reduces_rows]
+        return [before + candidate for candidate in field]
 
-    def _product(self, stage: Contraction, tiles: Tiles | Streamed | None, sizes: Sizes) -> Candidate:
-        after: Candidate = ()
+    def _products(self, stage: Contraction, tiles: Tiles | Streamed | None, sizes: Sizes) -> list[Candidate]:
+        """With each way to run what is left for a kernel of its own."""
+        endings: list[Candidate] = [()]
         if stage.reduces_rows or (tiles and tiles.parts > 1):
             # The epilogue may be nonlinear, so it runs once, where the partial sums meet.
             stage, epilogue = (
                 defer_epilogue(stage, tiles.parts) if tiles and tiles.parts > 1 else split_at_rows(stage)
             )
-            after = self.candidates(epilogue, sizes)[0]
-        return ((Launch(stage, tiles),) if tiles else self.candidates(stage.as_loops(), sizes)[0]) + after
+            endings = self.candidates(epilogue, sizes)
+        product = (Launch(stage, tiles),) if tiles else self.candidates(stage.as_loops(), sizes)[0]
+        return [product + ending for ending in endings]
 
     def source(self, launch: Launch) -> Source:
         tactic: Any = launch.tactic
