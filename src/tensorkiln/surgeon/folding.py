@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,15 +62,11 @@ def _constant(value: onnx_ir.Value | None) -> Array | None:
     )
 
 
-def _settle(value: onnx_ir.Value, tensor: Any) -> None:
-    """Puts a constant in its place. The output of a graph must come from a node, so that gets an Identity."""
+def _settle(value: onnx_ir.Value, array: Array) -> None:
+    """Puts a constant in its place. It takes over the name."""
     graph = value.graph
     assert graph is not None
-    held = (
-        tensor
-        if isinstance(tensor, onnx_ir.TensorProtocol)
-        else onnx_ir.tensor(np.asarray(tensor, order="C"))
-    )
+    held = onnx_ir.tensor(np.asarray(array, order="C"))
     new = onnx_ir.val(value.name or "", held.dtype, held.shape.numpy(), const_value=held)
     value.replace_all_uses_with(new, replace_graph_outputs=True)
     value.name = f"{value.name}/folded"
@@ -78,7 +74,27 @@ def _settle(value: onnx_ir.Value, tensor: Any) -> None:
 
 
 def _fold_values(model: onnx_ir.Model, options: Options, refused: set[onnx_ir.Node]) -> int:
-    """All the nodes that depend on no input are evaluated as one model."""
+    """All the nodes that depend on no input are evaluated as one model, again without any that it refuses."""
+    while True:
+        nodes, wanted = _fixed_nodes(model, refused)
+        if not wanted:
+            return 0
+        found, failures = _evaluated(model, nodes, wanted, options.largest)
+        if not failures:
+            break
+        refused.update(failures)
+    for value, array in zip(wanted, found):
+        _settle(value, array)
+    for node in reversed(nodes):
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
+    return len(nodes)
+
+
+def _fixed_nodes(
+    model: onnx_ir.Model, refused: Container[onnx_ir.Node]
+) -> tuple[list[onnx_ir.Node], list[onnx_ir.Value]]:
+    """With those of their results that the rest of the model takes."""
     nodes, fixed = [], set[onnx_ir.Value]()
     for node in onnx_ir.traversal.RecursiveGraphIterator(model.graph):
         has_body = any(a.type == onnx_ir.AttributeType.GRAPH for a in node.attributes.values())
@@ -93,18 +109,7 @@ def _fold_values(model: onnx_ir.Model, options: Options, refused: set[onnx_ir.No
         for y in node.outputs
         if y.is_graph_output() or not inside.issuperset(y.consumers())
     ]
-    if not wanted:
-        return 0
-    found, failure = _evaluated(model, nodes, wanted, options.largest)
-    if failure:
-        refused.update(failure)
-        return _fold_values(model, options, refused)
-    for value, array in zip(wanted, found):
-        _settle(value, array)
-    for node in reversed(nodes):
-        assert node.graph is not None
-        node.graph.remove(node, safe=True)
-    return len(nodes)
+    return nodes, wanted
 
 
 def _evaluated(
