@@ -17,9 +17,12 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    """Runs the words in this process, and gives all that they print."""
+    monkeypatch.setattr("tensorkiln.cli.run.TIMED_SECONDS", 0)
+
     def run(*words, status=0):
-        assert main(list(words)) == status
+        assert main(list(map(str, words))) == status
         return "".join(capsys.readouterr())
 
     return run

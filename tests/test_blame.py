@@ -228,7 +228,22 @@ def test_other_inputs_are_suspected_and_a_file_of_strangers_fails(golden, comman
         "debug", "blame", "m.onnx", "--load-outputs", "g.json", "--seed", "5", status=1
     )
     np.savez("strangers.npz", other=np.zeros(3))
-    assert "0 tensors" in command("run", "m.onnx", "--load-outputs", "strangers.npz", status=1)
+    words = ("run", "m.onnx", "--load-outputs", "strangers.npz")
+    assert "'y' is compared with 'other'" in command(*words, status=1)
+    assert "0 tensors" in command(*words, "--trt-exclude-outputs", "y", status=1)
+
+
+def test_suspects_that_were_not_examined_are_counted(command):
+    nodes = " ".join(f"t{n + 1} = Sin(t{n})" for n in range(11))
+    onnx.save(model(f"(float[64] t0) => (t11) {{ {nodes} }}"), "m.onnx")
+    tensors = [np.linspace(1, 2, 64, dtype=np.float32)]
+    for n in range(11):
+        tensors.append(np.sin(tensors[-1]) * np.float32(1.2 - n / 100))
+    np.savez("x.npz", t0=tensors[0])
+    np.savez("saved.npz", **{f"t{n}": tensors[n] for n in range(1, 12)})
+    files = ("--load-inputs", "x.npz", "--load-outputs", "saved.npz", "--report", "r.json")
+    assert "3 more tensors err beyond rounding" in command("debug", "blame", "m.onnx", *files, status=1)
+    assert json.loads(Path("r.json").read_text())["not_examined"] == ["t10", "t11", "t9"]
 
 
 @pytest.mark.parametrize("every", [1, 2])

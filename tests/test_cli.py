@@ -19,15 +19,6 @@ MODEL = DIGITS / "digits.onnx"
 LABELS = [6, 5, 5, 7, 9, 9, 8, 4, 6, 8, 6, 0, 6, 8, 3, 2]
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        assert main(list(map(str, words))) == status
-        return capsys.readouterr().out
-
-    return run
-
-
 def test_the_demo_model_reads_digits():
     found = tk.build(MODEL, "cpu").run(np.load(DIGITS / "digits.npz"))["probabilities"]
     assert found.argmax(1).tolist() == LABELS
@@ -131,7 +122,12 @@ def test_percentiles_are_trtexecs():
         [],
         ["run"],
         ["bench"],
-        ["run", "m", "--input-shapes", "x:1x3"],
+        ["run", "m", "--input-shapes", "x:1y3"],
+        ["run", "m", "--strongly-typed", "--fp16"],
+        ["run", "m", "--onnxrt", "--save-engine", "e"],
+        ["convert", "m", "--fp16", "-o", "m.onnx"],
+        ["bench", "--onnx=m", "--profile=1", "--optShapes=x:1"],
+        ["debug", "reduce", "m", "-o", "n", "--check"],
         ["build", "m", "-o", "e", "--trt-min-shapes", "x:[1]"],
     ],
 )

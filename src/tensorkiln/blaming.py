@@ -41,7 +41,13 @@ class Blame:
 
     def report(self) -> dict[str, object]:
         outputs, culprits = [each.report() for each in self.judged], list(map(asdict, self.culprits))
-        return {"passed": self.passed, "outputs": outputs, "culprits": culprits, "sample": self.sample}
+        return {
+            "passed": self.passed,
+            "outputs": outputs,
+            "culprits": culprits,
+            "not_examined": sorted(self.trace.left_out),
+            "sample": self.sample,
+        }
 
     def depth(self) -> dict[str, object]:
         """For each tensor that was compared: its node, its errors and its histogram."""

@@ -30,7 +30,7 @@ from tensorkiln.ir.types import I32, PRECISIONS, Array
 from tensorkiln.passes.forms import Rounded
 from tensorkiln.passes.precision import Choice
 from tensorkiln.precision import tensorrt_cache
-from tensorkiln.precision.layers import find_layers, multiply_adds
+from tensorkiln.precision.layers import Layer, find_layers, multiply_adds
 from tensorkiln.precision.options import Chooser, pinned_nodes
 from tensorkiln.precision_plan import Calibration, PrecisionPlan, Seen, Setting
 from tensorkiln.runtime.blueprint import Blueprint, WeightSpec, checksum
@@ -160,6 +160,10 @@ class Build:
             known = self.calibration or Calibration(self.graph.outline.fingerprint, "given ranges", 0, {})
             self.calibration = replace(known, layers={**known.layers, **given})
 
+    def _needs_a_range(self, layer: Layer) -> bool:
+        pinned = [self._pins[key].precision for key in layer.keys if key in self._pins]
+        return layer.has_weights and all(name in EIGHT_BITS for name in pinned)
+
     def _find_ranges(
         self, data: Data | None, may_invent: bool, is_a_search: bool, stand_ins: Iterable[Feeds] | None
     ) -> None:
@@ -178,7 +182,7 @@ class Build:
         if data is not None:
             if self._wanted:
                 self._calibrate(batches(data, signature), False)
-        elif is_a_search or (not has_ranges and any(layer.has_weights for layer in self.variants.layers)):
+        elif is_a_search or (not has_ranges and any(map(self._needs_a_range, self.variants.layers))):
             if not may_invent:
                 raise Error(
                     "8-bit layers need the ranges of their inputs, and the model has no Q/DQ nodes\n"

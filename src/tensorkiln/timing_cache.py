@@ -41,7 +41,11 @@ class TimingCache:
             logging.getLogger("tensorkiln").warning(
                 "%s is another program's, so timings are kept in %s", path, own
             )
-        return cls.parse(own.read_bytes() if own.is_file() else b"", own)
+        return cls._read(own)
+
+    @classmethod
+    def _read(cls, path: Path) -> TimingCache:
+        return cls.parse(path.read_bytes() if path.is_file() else b"", path)
 
     @property
     def devices(self) -> set[str]:
@@ -55,3 +59,7 @@ class TimingCache:
     def save(self, path: PathLike) -> None:
         with replacing(own_file(path, FORMAT)) as file:
             file.write(self.serialised())
+
+    def add_to(self, path: PathLike) -> None:
+        """The file keeps the entries that other builds gave it."""
+        TimingCache(self._read(own_file(path, FORMAT)).contests | self.contests).save(path)

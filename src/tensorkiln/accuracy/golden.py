@@ -65,12 +65,13 @@ def _against(reference: Array, like: Array) -> Truth:
 @dataclass
 class Comparison:
     """`judged` holds each tensor's worst result. `disowned` are those where the oracle disagrees with the
-    reference too, and `renamed` those whose reference has another name.
+    reference too, and `renamed` those whose reference has another name. With no `graph` there is no oracle.
 
     `top` replaces a tensor by the indices of its largest elements: (how many, the axis), by name or for any.
     """
 
-    graph: Graph
+    graph: Graph | None
+    outputs: Container[str]
     max_error: float | None
     tolerances: Tolerances | None = None
     checks_shapes: bool = True
@@ -79,6 +80,8 @@ class Comparison:
     judged: dict[str, Judgement] = field(default_factory=dict)
     skipped: dict[str, None] = field(default_factory=dict)
     disowned: dict[str, None] = field(default_factory=dict)
+    #: The absolute tolerance under which everything so far would have passed.
+    needed_atol: float = 0.0
 
     @property
     def passed(self) -> bool:
@@ -86,7 +89,7 @@ class Comparison:
 
     def add(self, feeds: Tensors, found: Tensors, reference: Tensors) -> bool:
         """Whether these agree."""
-        pairs = _partners(found, reference, self.graph.outputs)
+        pairs = _partners(found, reference, self.outputs)
         self.renamed |= {name: other for name, other in pairs.items() if name != other}
         theirs = {other: name for name, other in pairs.items()}
         self.skipped |= dict.fromkeys(name for name in reference if name not in theirs)
@@ -94,7 +97,7 @@ class Comparison:
         if not self.checks_shapes:
             reference = {name: _in_shape_of(found[name], x) for name, x in reference.items()}
         latest = {name: self._judge(name, found[name], x) for name, x in reference.items()}
-        if failed := [name for name, each in latest.items() if not each.passed]:
+        if self.graph and (failed := [name for name, each in latest.items() if not each.passed]):
             try:
                 truth = truths(self.graph, feeds, taps=failed)
             except Error:
@@ -110,12 +113,15 @@ class Comparison:
 
     def _judge(self, name: str, found: Array, reference: Array) -> Judgement:
         if found.shape != reference.shape:
+            self.needed_atol = np.inf
             return _misshapen(name, found, reference)
         if top := self.top.get(name, self.top.get("")):
             found, reference = (_top(name, x, *top) for x in (found, reference))
-        if self.tolerances:
-            return self.tolerances.judge(name, found, reference)
-        return judge(name, found, _against(reference, found), self.max_error)
+        if not self.tolerances:
+            return judge(name, found, _against(reference, found), self.max_error)
+        if not (judged := self.tolerances.judge(name, found, reference)).passed:
+            self.needed_atol = max(self.needed_atol, self.tolerances.needed_atol(name, found, reference))
+        return judged
 
     def _second_look(self, first: Judgement, found: Array, reference: Array, truth: Truth) -> Judgement:
         """The oracle knows how much rounding moves this tensor, and which of the two is off."""

@@ -83,8 +83,8 @@ class Tolerances:
         passed = value >= limit if is_a_floor else value <= limit
         return passed, f"{rule} is {value:.6g}, and must be at {'least' if is_a_floor else 'most'} {limit:g}"
 
-    def _simple(self, name: str, found: Array, reference: Array) -> tuple[bool, str]:
-        """An element, or a statistic, fails if it is beyond both tolerances. NaN is beyond any."""
+    def _excesses(self, name: str, found: Array, reference: Array) -> tuple[Array, Array]:
+        """The distances and ratios of the elements, or of the statistic, that are beyond both tolerances, as NaN is."""
         atol, rtol, statistic = (self._setting(kind, name) for kind in ("atol", "rtol", "check_error_stat"))
         a, b = (
             np.atleast_1d(x).astype(np.result_type(x.dtype, np.float32) if is_float(x.dtype) else F64)
@@ -99,16 +99,31 @@ class Tolerances:
         if statistic != "elemwise":
             extra = [self._setting("error_quantile", name)] if statistic == "quantile" else []
             distance, ratio = (np.atleast_1d(getattr(np, statistic)(x, *extra)) for x in (distance, ratio))
-        wrong, limits = ~(distance <= atol) & ~(ratio <= rtol), f"(rel={rtol}, abs={atol})"
-        if not wrong.any():
+        wrong = ~(distance <= atol) & ~(ratio <= rtol)
+        return distance[wrong], ratio[wrong]
+
+    def _simple(self, name: str, found: Array, reference: Array) -> tuple[bool, str]:
+        distances, ratios = self._excesses(name, found, reference)
+        limits = f"(rel={self._setting('rtol', name)}, abs={self._setting('atol', name)})"
+        if not distances.size:
             return True, f"Difference is within tolerance {limits}"
-        needed = f"; it would need --atol {_above(distance[wrong])} or --rtol {_above(ratio[wrong])}"
-        return False, f"Difference exceeds tolerance {limits}" + needed * (found.dtype != BOOL)
+        if found.dtype == BOOL or not np.isfinite(distances).all():
+            return False, f"Difference exceeds tolerance {limits}"
+        needed = f"--atol {_above(distances):g} or --rtol {_above(ratios):g}"
+        return False, f"Difference exceeds tolerance {limits}; it would need {needed}"
+
+    def needed_atol(self, name: str, found: Array, reference: Array) -> float:
+        """For a tensor that fails. It is infinite where no absolute tolerance would help."""
+        if self.rules != ("simple",) or found.dtype == BOOL or found.shape != reference.shape:
+            return np.inf
+        with np.errstate(all="ignore"):
+            distances = self._excesses(name, found, reference)[0]
+        return _above(distances) if np.isfinite(distances).all() else np.inf
 
 
-def _above(errors: Array) -> str:
+def _above(errors: Array) -> float:
     """Two digits that are enough for all of them."""
-    return f"{1.05 * float(errors.max()):.2g}"
+    return float(f"{1.05 * float(errors.max()):.2g}")
 
 
 def _in_order(found: Array, reference: Array, slack: int) -> bool:

@@ -94,7 +94,10 @@ class Suspect:
 
 
 class Trace:
-    """`graph` is the truth, unoptimised. `first_nan` is the tensor where the truth itself stops being finite."""
+    """`graph` is the truth, unoptimised. `first_nan` is the tensor where the truth itself stops being finite.
+
+    `left_out` names the tensors that err beyond rounding, but less than all the `suspects`.
+    """
 
     def __init__(
         self, graph: Graph, feeds: Mapping[str, Array], observed: Observed, pairing: Pairing
@@ -102,6 +105,7 @@ class Trace:
         self.graph, self.feeds, self.observed, self.pairing = graph, feeds, observed, pairing
         self.rows: dict[str, Row] = {}
         self.suspects: list[Suspect] = []
+        self.left_out: set[str] = set()
         self._firsts: dict[str, str] = {}
         self._names: dict[Value, list[str]] = defaultdict(list)
         for name, value in graph.named:
@@ -181,6 +185,8 @@ class Trace:
                     [*others, Suspect(row, value, trip, found, kept, given)], key=lambda s: -s.excess
                 )
                 self.suspects = ranked[:_MOST_SUSPECTS]
+                self.left_out.discard(row.name)
+                self.left_out.update(s.row.name for s in ranked[_MOST_SUSPECTS:] if s.excess > 1)
 
     def _sources(self, value: Value) -> dict[Value, Array] | None:
         """None if it cannot be computed by itself, as when it reads what a loop carries."""

@@ -101,13 +101,14 @@ def summarise(engine: Engine, feeds: Feeds, timeline: Timeline, args: Namespace)
         reason = (
             "The host takes part in this model" if engine.target.startswith("cuda") else "This ran on the CPU"
         )
-        output.say(
-            f"{reason}: the compute time is the whole call, and the flags for graphs, copies and waiting change nothing."
-        )
+        output.say(f"{reason}, so the compute time is that of the whole call.")
     if args.exportTimes:
         _export(args.exportTimes, exports.times(timeline))
-    if not (args.dumpProfile or args.exportProfile or args.exportTrace):
-        return
+    if args.dumpProfile or args.exportProfile or args.exportTrace:
+        _profile(engine, feeds, timeline, args)
+
+
+def _profile(engine: Engine, feeds: Feeds, timeline: Timeline, args: Namespace) -> None:
     spent = layers.step_times(engine, feeds, _PROFILE_RUNS)
     profile = exports.profile([step.label for step in engine.program.plan.steps], spent)
     if args.dumpProfile:

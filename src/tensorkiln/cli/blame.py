@@ -4,7 +4,9 @@ from argparse import Namespace
 
 from tensorkiln import blaming
 from tensorkiln.blaming import Blame
-from tensorkiln.cli import building, output, reporting
+from tensorkiln.cli import output, reporting, unused
+from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.flags import polygraphy as pg
 from tensorkiln.cli.subject import Subject
 from tensorkiln.data import polygraphy
 from tensorkiln.errors import Error
@@ -16,21 +18,30 @@ _MOST_SHOWN = 3
 
 def execute(args: Namespace) -> int:
     reporting.check_name(args)
-    building.check_destinations(args, args.report)
+    check_destinations(args, args.report)
     if args.against and args.load_outputs:
         args.parser.error("give --against or --load-outputs, not both")
+    if args.load_outputs[1:]:
+        args.parser.error("blame examines one runner, so --load-outputs takes one file")
     subject = Subject(args)
+    unused.note(args, "no engine is saved", "--strip-plan")
     if args.load_outputs:
+        unused.note(
+            args,
+            "the saved outputs are examined, and no engine is built",
+            pg.BUILDER,
+            "--target --refittable --save-precision-plan",
+        )
         blame = _of_file(subject)
     else:
         against = (args.against, import_model(read_model(args.against))) if args.against else None
         build = subject.build
-        blame = blaming.blame_engine(build, subject.inputs(), against)
+        blame = blaming.blame_engine(build, subject.inputs.to_check(), against)
     shapes = output.shapes_text((name, x.shape) for name, x in blame.feeds.items())
-    output.field("data", f"{subject.source}; sample {blame.sample}, {shapes}")
+    output.field("data", f"{subject.inputs.source}; sample {blame.sample}, {shapes}")
     _show(blame, subject)
     reporting.write(
-        blame.report() | {"data": subject.source}, None if args.load_outputs else subject, args, blame
+        blame.report() | {"data": subject.inputs.source}, None if args.load_outputs else subject, args, blame
     )
     output.outcome(blame.passed)
     return 0 if blame.passed else 1
@@ -42,7 +53,7 @@ def _of_file(subject: Subject) -> Blame:
     runner, iterations = polygraphy.load_runs(args.load_outputs[0])[0]
     args.iterations = args.iterations or len(iterations)
     output.field("runner", f"'{runner}', with {len(iterations[0])} saved tensors")
-    for number, (feeds, saved) in enumerate(zip(subject.given(), iterations[: blaming.MOST_SAMPLES])):
+    for number, (feeds, saved) in enumerate(zip(subject.inputs.given(), iterations[: blaming.MOST_SAMPLES])):
         latest = blaming.blame_file(
             subject.graph, number, feeds, saved, args.types, subject.config.budget(args.types)
         )
@@ -86,6 +97,11 @@ def _show(blame: Blame, subject: Subject) -> None:
             output.say(f"   cure: {each.cure}")
     if rest := blame.culprits[_MOST_SHOWN:]:
         output.say(f"And then: {output.some([each.node for each in rest])}")
+    if count := len(blame.trace.left_out):
+        output.say(
+            f"{count} more tensors err beyond rounding, and were not examined. Cure these, and run it again.",
+            "yellow",
+        )
     if subject.args.load_outputs and blaming.inputs_probably_differ(blame.trace):
         output.say(
             "The very first nodes are far off, so the file was probably made from other inputs.", "yellow"

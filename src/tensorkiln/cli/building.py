@@ -1,6 +1,5 @@
-"""From parsed flags to a build configuration, and checks on the files that a command will write."""
+"""From parsed flags to a build configuration."""
 
-import fnmatch
 import itertools
 import os
 import runpy
@@ -8,57 +7,97 @@ from argparse import Namespace
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
-from tensorkiln.cli import output
+from tensorkiln.cli import output, unused
+from tensorkiln.cli.flags import own, polygraphy, trtexec
 from tensorkiln.cli.flags.values import NamedShape
-from tensorkiln.config import DEFAULT_CALIBRATION, DEFAULT_LEVEL, BuildConfig, Shapes, Tuning, joined_pins
+from tensorkiln.cli.names import by_name
+from tensorkiln.config import (
+    DEFAULT_CALIBRATION,
+    DEFAULT_LEVEL,
+    EIGHT_BITS,
+    BuildConfig,
+    Shapes,
+    Tuning,
+    joined_pins,
+    type_named,
+)
 from tensorkiln.data.samples import Script
 from tensorkiln.errors import Error
 from tensorkiln.ir import types
-from tensorkiln.ir.signature import check_names
 from tensorkiln.timing_cache import TimingCache
 
-T = TypeVar("T")
+#: Of the flags outside the sections on building, those that only a build reads.
+_BUILD_ONLY = (
+    "--trt-min-shapes --trt-opt-shapes --trt-max-shapes --tensor-dtypes --minShapes --optShapes --maxShapes "
+    "--profile --inputIOFormats --outputIOFormats"
+)
+_ALSO_FOR_AN_ENGINE = "--target --max-error --save-precision-plan --strip-plan --custom-ops"
 
 
-def by_name(entries: Iterable[tuple[str, T]], names: Collection[str], kind: str = "input") -> dict[str, T]:
-    """An entry is for a name, or for those that match it as a pattern and have no entry of their own."""
-    exact, matched = dict[str, T](), dict[str, T]()
-    for pattern, value in entries:
-        if pattern in names:
-            exact[pattern] = value
-        elif found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
-            matched |= dict.fromkeys(found, value)
-        else:
-            check_names([pattern], names, kind)
-    return matched | exact
+def _profiles(args: Namespace) -> list[tuple[Sequence[NamedShape], ...]]:
+    """The min, opt and max shapes of each."""
+    return list(
+        itertools.zip_longest(args.min_shapes or [[]], args.opt_shapes, args.max_shapes, fillvalue=[])
+    )
 
 
-def patterns(words: Sequence[str]) -> Sequence[str]:
-    return ["*"] if list(words) == ["mark", "all"] else words
+def _refuse_range(args: Namespace, name: str) -> None:
+    args.parser.error(f"a range for '{output.printable(name)}' needs its min, opt and max shapes")
 
 
-def matches(name: str, words: Sequence[str]) -> bool:
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns(words))
+def asked_types(args: Namespace) -> set[str]:
+    """Beside the model's own. What a plan holds is not known yet, so it counts as "auto"."""
+    pins = joined_pins(args.layer_precisions, args.output_types)
+    return {*args.types, *map(type_named, pins.values()), *["auto"] * bool(args.precision_plan)} - {"fp32"}
+
+
+def may_take_eight_bits(args: Namespace) -> bool:
+    return not asked_types(args).isdisjoint((*EIGHT_BITS, "auto"))
+
+
+def check_usage(args: Namespace) -> None:
+    """All that can be said of the flags for a build before the model is read."""
+    profiles = _profiles(args)
+    for number, (low, usual, high) in enumerate(profiles):
+        if profiles[1:] and not (low or usual or high):
+            args.parser.error(
+                f"profile {number} has no shapes, and profiles are numbered from 0 with no gaps"
+            )
+        if (low or high) and not (low and high and (usual or args.shapes)):
+            _refuse_range(args, (low or high)[0][0])
+    has_pins = args.layer_precisions or args.output_types
+    if args.strongly_typed and (args.types or args.precision_plan or has_pins):
+        args.parser.error("a strongly typed build keeps the model's types, so it takes no other precision")
+    if not has_pins and not args.precision_plan:
+        unused.note(args, "no layer is given a type", "--precision-constraints --precisionConstraints")
+    if args.precision_constraints == "none":
+        unused.note(
+            args,
+            "the precision constraints are `none`",
+            "--layer-precisions --layerPrecisions --layerOutputTypes",
+        )
+        args.layer_precisions = args.output_types = ()
+    if not may_take_eight_bits(args):
+        unused.note(args, "no layer may take 8 bits", "--calibration-method --calib-base-cls")
+    if not asked_types(args):
+        unused.note(args, "no lower precision is permitted", "--calibration-cache --calib")
+
+
+def note_nothing_is_built(args: Namespace, why: str) -> None:
+    sections = own.BUILDING, polygraphy.BUILDER, trtexec.PRECISION, trtexec.TUNING
+    unused.note(args, why, *sections, _BUILD_ONLY, but=_ALSO_FOR_AN_ENGINE)
 
 
 def asked_ranges(args: Namespace, names: Collection[str], exact: Shapes) -> list[dict[str, Sequence[object]]]:
     """For each profile: a range where one is given, else the `exact` shape."""
     profiles = []
-    groups: list[tuple[Sequence[NamedShape], ...]] = list(
-        itertools.zip_longest(args.min_shapes or [[]], args.opt_shapes, args.max_shapes, fillvalue=[])
-    )
-    for number, given in enumerate(groups):
-        if groups[1:] and not any(given):
-            args.parser.error(
-                f"profile {number} has no shapes, and profiles are numbered from 0 with no gaps"
-            )
+    for given in _profiles(args):
         low, usual, high = (by_name(each, names) for each in given)
         shapes: dict[str, Sequence[object]] = {**exact, **usual}
         for name in low | high:
             if not (name in low and name in high and name in shapes):
-                args.parser.error(f"a range for '{output.printable(name)}' needs its min, opt and max shapes")
+                _refuse_range(args, name)
             shapes[name] = (low[name], shapes[name], high[name])
         profiles.append(shapes)
     return profiles
@@ -79,7 +118,7 @@ def element_type(name: str) -> types.DType:
 def _tuning(args: Namespace) -> Tuning:
     pools = dict(args.pools)
     for name in pools.keys() - {"workspace"}:
-        output.warn(f"note: the pool {name} has no effect: it is a hint to TensorRT's kernels")
+        output.note_no_effect(f"the pool {name}", "it is a hint to TensorRT's kernels")
     timings = TimingCache()
     if args.load_timing_cache and not args.noBuilderCache:
         timings = TimingCache.load(args.load_timing_cache)
@@ -91,11 +130,6 @@ def _tuning(args: Namespace) -> Tuning:
 
 def config_from(args: Namespace, shapes: Sequence[Shapes]) -> BuildConfig:
     pins = joined_pins(args.layer_precisions, args.output_types)
-    if args.strongly_typed and (args.types or args.precision_plan or pins):
-        args.parser.error("a strongly typed build keeps the model's types, so it takes no other precision")
-    if pins and args.precision_constraints == "none":
-        output.warn("note: the layers' types are left out, as the precision constraints are `none`")
-        pins = {}
     method = args.calibration_method or DEFAULT_CALIBRATION
     plan = Path(args.precision_plan) if args.precision_plan else "fp32"
     config = BuildConfig.parse(
@@ -111,22 +145,11 @@ def config_from(args: Namespace, shapes: Sequence[Shapes]) -> BuildConfig:
     )
 
 
-def check_nothing_is_built(args: Namespace) -> None:
-    """For a saved engine."""
-    fixed = (
-        "min_shapes opt_shapes max_shapes types precision_plan layer_precisions output_types calibration_cache "
-        "tensor_dtypes"
-    )
-    if any(getattr(args, name) for name in fixed.split()):
-        args.parser.error("an engine's precision and range of shapes were fixed when it was built")
-    tuned = "level pools workspace load_timing_cache save_timing_cache noBuilderCache calibration_method refittable"
-    if any(getattr(args, name) for name in tuned.split()):
-        output.warn("note: the flags for building have no effect on a saved engine")
-
-
 def data_from(args: Namespace) -> list[str | Script]:
     script = args.data_loader_script
-    if script and args.data_loader_func_name:
+    if not script:
+        unused.note(args, "there is no --data-loader-script", "--data-loader-func-name")
+    elif args.data_loader_func_name:
         script += f":{args.data_loader_func_name}"
     return [*args.load_inputs, *([Script(script)] if script else [])]
 
@@ -137,31 +160,3 @@ def load_custom_operators(paths: Iterable[str]) -> None:
             runpy.run_path(path)
         except Exception as error:  # It is the user's code.
             raise Error(f"cannot load {path}: {type(error).__name__}: {error}") from error
-
-
-def check_destinations(args: Namespace, *paths: str | None, sources: Iterable[str] = ()) -> None:
-    """Fails before the work is done, and never lets an output replace an input or another output."""
-    named = (
-        getattr(args, "model", None),
-        args.data_loader_script,
-        args.against,
-        args.weights,
-        args.calibration_cache,
-    )
-    taken = {os.path.realpath(x) for x in (*named, *args.load_inputs, *args.load_outputs, *sources) if x}
-    # A plan or a timing cache may be written back over itself, but nothing else may replace it.
-    rewritten = [
-        (args.save_precision_plan, args.precision_plan),
-        (args.save_timing_cache, args.load_timing_cache),
-    ]
-    kept = {os.path.realpath(old) for _, old in rewritten if old}
-    for path, old in (*rewritten, *((path, None) for path in paths)):
-        if path is None:
-            continue
-        if not Path(path).parent.is_dir():
-            raise Error(f"cannot write {path}: there is no folder {Path(path).parent}")
-        if os.path.realpath(path) in taken | (kept - {old and os.path.realpath(old)}):
-            raise Error(
-                f"cannot write {path}: it is an input or another output of this command\nChoose another name."
-            )
-        taken.add(os.path.realpath(path))

@@ -1,16 +1,20 @@
 """--check: the user's command, which says whether a file is good."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tensorkiln.cli import output
+from tensorkiln.cli import output, unused
+from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.flags.polygraphy import CHECKING
 from tensorkiln.cli.subject import Subject
 from tensorkiln.errors import Error
 from tensorkiln.files import own_file, read_json, replacing
@@ -19,18 +23,33 @@ from tensorkiln.targets.base import digest
 _REPLAY = "tensorkiln debug replay"
 #: Of a failing round's output, unless all of it is asked for.
 _LINES_SHOWN = 12
+_OURS = [sys.executable, "-m", "tensorkiln"]
+_WRONG_USAGE = 2
 
 
 def _command(words: Sequence[str]) -> list[str]:
     if len(words) == 1 and not Path(words[0]).exists():
-        words = shlex.split(words[0])
+        try:
+            words = shlex.split(words[0]) or words
+        except ValueError as error:
+            raise Error(f"cannot read the command of --check: {error}") from error
     # Polygraphy cannot run our engine, and this program need not be on the path.
-    is_polygraphy = Path(words[0]).name == "polygraphy" and list(words[1:2]) == ["run"] and "--trt" in words
-    return (
-        [sys.executable, "-m", "tensorkiln", *words[1:]]
-        if words[0] == "tensorkiln" or is_polygraphy
-        else list(words)
-    )
+    if Path(words[0]).name == "polygraphy" and list(words[1:2]) == ["run"] and "--trt" in words:
+        words = ["tensorkiln", *words[1:]]
+        output.field("check", f"runs as {shlex.join(words)}")
+    return [*_OURS, *words[1:]] if words[0] == "tensorkiln" else list(words)
+
+
+def check_usage(args: Namespace) -> None:
+    if args.check == []:
+        args.parser.error("--check needs a command")
+    if not args.check:
+        unused.note(args, "there is no --check", CHECKING)
+    elif not args.artifacts:
+        unused.note(args, "there are no --artifacts", "--art-dir")
+    # An artifact is moved away, which an input must not be.
+    for path in (args.iter_info, *filter(os.path.exists, args.artifacts)):
+        check_destinations(args, path)
 
 
 class Check:
@@ -50,11 +69,8 @@ class Check:
             self._patterns = [re.compile(pattern) for pattern in args.fail_regex]
         except re.error as error:
             raise Error(f"--fail-regex is not a regular expression: {error}") from error
-        self._command, self._round, self._started = (
-            _command(args.check),
-            0,
-            time.strftime("%Y-%m-%d_%H-%M-%S"),
-        )
+        self._command, self._round = _command(args.check), 0
+        self._started = time.strftime("%Y-%m-%d_%H-%M-%S")
         nodes = [(node.op_type, *node.input, *node.output) for node in subject.model.proto.graph.node]
         self._search = digest(nodes, args.check, args.fail_code, args.ignore_fail_code, args.fail_regex)
         self._results = self._replayed(args.load_debug_replay) if args.load_debug_replay else {}
@@ -107,6 +123,10 @@ class Check:
             except OSError as error:
                 raise Error(f"cannot run {shlex.join(self._command)}: {error.strerror}") from error
             self.last_output = done.stdout
+            if done.returncode == _WRONG_USAGE and self._command[: len(_OURS)] == _OURS:
+                raise Error(
+                    f"the check has wrong flags, so it says nothing of the file\n{done.stdout.strip()}"
+                )
             self._sort_artifacts(passed := not self._is_a_failure(done.returncode))
             return passed
         finally:
@@ -115,11 +135,11 @@ class Check:
 
     def _is_a_failure(self, code: int) -> bool:
         args = self._args
-        has_code = code in args.fail_code if args.fail_code else code not in (0, *args.ignore_fail_code)
-        is_by_text_alone = bool(self._patterns) and not args.fail_code and not args.ignore_fail_code
-        return (has_code or is_by_text_alone) and all(
-            each.search(self.last_output) for each in self._patterns
-        )
+        if code in args.ignore_fail_code or (args.fail_code and code not in args.fail_code):
+            return False
+        if self._patterns:
+            return any(each.search(self.last_output) for each in self._patterns)
+        return bool(args.fail_code) or code != 0
 
     def _sort_artifacts(self, passed: bool) -> None:
         folder = Path(self._args.art_dir, "good" if passed else "bad")

@@ -21,63 +21,27 @@ class Command(NamedTuple):
     concludes: bool = False
     aliases: tuple[str, ...] = ()
 
+    @property
+    def flags(self) -> list[Flag]:
+        return [flag for section in self.sections for flag in section.flags]
 
+
+_UNSET = (
+    "model target precision_plan save_precision_plan max_error calibration_cache calibration_method level "
+    "workspace precision_constraints load_timing_cache save_timing_cache weights model_type external_data_dir "
+    "log_file data_loader_script data_loader_func_name seed iterations int_min int_max float_min float_max "
+    "against optimization_profile save_inputs save_outputs"
+)
+_EMPTY = (
+    "notes custom_ops types layer_precisions output_types pools tensor_dtypes shapes min_shapes opt_shapes "
+    "max_shapes load_inputs load_outputs val_range runners providers"
+)
 #: What shared code reads, for the commands that have no flag for it.
 DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(
-        [
-            "target",
-            "precision_plan",
-            "save_precision_plan",
-            "max_error",
-            "calibration_cache",
-            "calibration_method",
-            "level",
-            "workspace",
-            "precision_constraints",
-            "load_timing_cache",
-            "save_timing_cache",
-            "weights",
-            "model_type",
-            "external_data_dir",
-            "log_file",
-            "data_loader_script",
-            "data_loader_func_name",
-            "seed",
-            "iterations",
-            "int_min",
-            "int_max",
-            "float_min",
-            "float_max",
-            "against",
-            "optimization_profile",
-            "save_inputs",
-            "save_outputs",
-        ]
-    ),
-    **dict.fromkeys(["refittable", "strongly_typed", "noBuilderCache"], False),
+    **dict.fromkeys(_UNSET.split()),
+    **dict.fromkeys(_EMPTY.split(), ()),
+    **dict.fromkeys(("refittable", "strongly_typed", "noBuilderCache"), False),
     **dict.fromkeys(("verbose", "quiet"), 0),
-    **dict.fromkeys(
-        [
-            "notes",
-            "custom_ops",
-            "types",
-            "layer_precisions",
-            "output_types",
-            "pools",
-            "tensor_dtypes",
-            "shapes",
-            "min_shapes",
-            "opt_shapes",
-            "max_shapes",
-            "load_inputs",
-            "load_outputs",
-            "val_range",
-            "runners",
-            "providers",
-        ],
-        (),
-    ),
 }
 GROUPS = {
     "debug": "find where error is made, and what to do about it",
@@ -377,6 +341,7 @@ COMMANDS = (
                 pg.INPUT_SHAPES,
                 pg.DATA_FOLDER,
                 own.CUSTOM_OPS,
+                Noted("--with-partitioning", "a model is built whole or not at all"),
             ),
             pg.LOGGING,
         ),
@@ -406,7 +371,7 @@ COMMANDS = (
                     "--num-const-fold-passes",
                     type=values.positive,
                     metavar="N",
-                    help="of folding (until nothing changes)",
+                    help="how often to fold (until nothing changes)",
                 ),
                 switch("--no-fold-shapes", help="keep Shape nodes"),
                 Flag(
@@ -416,6 +381,9 @@ COMMANDS = (
                     help="make no constant larger than this",
                 ),
                 Noted("--partitioning=", "folding always goes on around a node that it cannot compute"),
+                Noted(
+                    "--no-per-pass-shape-inference", "inference leaves the weights out, so it costs little"
+                ),
                 switch("--no-shape-inference", help="use only the shapes that the model states"),
                 pg.FALLBACK_SHAPES,
             ),
@@ -434,10 +402,16 @@ COMMANDS = (
                     "--inputs",
                     type=values.cut_input,
                     metavar="NAME:SHAPE:TYPE",
-                    help="auto may stand for either",
+                    help="auto may stand for the shape or the type",
                     **MANY,
                 ),
-                Flag("--outputs", type=values.typed_name, metavar="NAME:TYPE", help="likewise", **MANY),
+                Flag(
+                    "--outputs",
+                    type=values.typed_name,
+                    metavar="NAME:TYPE",
+                    help="auto may stand for the type",
+                    **MANY,
+                ),
                 Flag(
                     "--model-input-shapes",
                     "--model-inputs",
@@ -464,7 +438,7 @@ COMMANDS = (
             Flag(
                 "--outputs",
                 metavar="NAME",
-                help="and gives; one that it also takes gets a new name",
+                help="the tensors that it gives; one that it also takes gets a new name",
                 required=True,
                 **MANY,
             ),

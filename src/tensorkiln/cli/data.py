@@ -5,7 +5,8 @@ from argparse import Namespace
 
 import numpy as np
 
-from tensorkiln.cli import building, output
+from tensorkiln.cli import output, unused
+from tensorkiln.cli.destinations import check_destinations
 from tensorkiln.data import polygraphy
 from tensorkiln.data.polygraphy import Run, Tensors
 from tensorkiln.data.stored import stored_inputs
@@ -24,6 +25,8 @@ def _runs(path: str) -> list[Run]:
 
 
 def inspect(args: Namespace) -> int:
+    if not args.show_values:
+        unused.note(args, "there is no --show-values", "-n --line-width")
     for runner, iterations in _runs(args.path):
         title = f"Run Results of '{runner}'" if runner else "Data"
         output.say(f"==== {title} ({len(iterations)} iterations) ====", "bold")
@@ -40,8 +43,9 @@ def _show(name: str, x: Array, args: Namespace) -> None:
     if x.dtype.kind in "biuf":
         numbers = x[np.isfinite(x)].astype(F64)
         if numbers.size:
-            figures = {"mean": np.mean, "std-dev": np.std, "median": np.median, "min": np.min, "max": np.max}
-            line += " | Stats: " + ", ".join(f"{label}={f(numbers):.5g}" for label, f in figures.items())  # type: ignore[operator]
+            figures = {"mean": numbers.mean(), "std-dev": numbers.std(), "median": np.median(numbers)}
+            figures |= {"min": numbers.min(), "max": numbers.max()}
+            line += " | Stats: " + ", ".join(f"{label}={value:.5g}" for label, value in figures.items())
         line += f" | {np.isnan(x).sum()} NaN, {np.isinf(x).sum()} infinite" * (numbers.size < x.size)
     output.say(line)
     if args.show_values:
@@ -62,7 +66,7 @@ def _show(name: str, x: Array, args: Namespace) -> None:
 
 
 def concat(args: Namespace) -> int:
-    building.check_destinations(args, args.output, sources=args.paths)
+    check_destinations(args, args.output, sources=args.paths)
     files = list(map(_runs, args.paths))
     for path, runs in zip(args.paths, files):
         if bool(runs[0][0]) != bool(files[0][0][0]):
@@ -73,8 +77,7 @@ def concat(args: Namespace) -> int:
             raise Error(
                 f"{path} has the outputs of {len(runs)} runners, and {args.paths[0]} those of {len(files[0])}"
             )
-    # Polygraphy's runners are named after the time, so they pair by position.
-    joined = [(parts[0][0], [tensors for _, each in parts for tensors in each]) for parts in zip(*files)]
+    joined = polygraphy.joined(files)
     if joined[0][0]:
         polygraphy.save_runs(joined, args.output)
     else:
@@ -84,7 +87,7 @@ def concat(args: Namespace) -> int:
 
 
 def merge(args: Namespace) -> int:
-    building.check_destinations(args, args.output, sources=args.paths)
+    check_destinations(args, args.output, sources=args.paths)
     merged: list[Tensors] = []
     for path in args.paths:
         for _, iterations in _runs(path):

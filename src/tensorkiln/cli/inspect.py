@@ -10,24 +10,33 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorkiln.cli import output
+from tensorkiln.cli import output, unused
 from tensorkiln.cli.subject import Subject
 from tensorkiln.data.generate import typical_sizes
 from tensorkiln.ir import dims, flow, host
 from tensorkiln.runtime import file
+from tensorkiln.runtime.blueprint import Blueprint, WeightSpec
 from tensorkiln.runtime.plan import Plan
 
 if TYPE_CHECKING:
     import onnx_ir
 
+_FOR_A_BUILD = "--target --fp16 --bf16 --tf32 --input-shapes"
+
 
 def execute(args: Namespace) -> int:
     subject = Subject(args)
+    if subject.has_engine or not args.display_as:
+        unused.note(args, "nothing is built without --display-as trt and a model", _FOR_A_BUILD)
+    if subject.has_engine or args.display_as:
+        unused.note(args, "an engine is shown", "--shape-inference --ignore-external-data")
     if subject.has_engine:
         _show_engine(file.read(args.model), args.show or ["layers", "weights"])
     elif args.display_as:
         args.level = 0
         _show_plan(subject.engine.program.plan, with_steps=True)
+        if "weights" in args.show:
+            _show_weight_table(subject.engine.blueprint)
     else:
         _show_model(subject.model.parsed(), args)
     return 0
@@ -38,7 +47,7 @@ def _show_engine(stored: file.Stored, tables: Sequence[str]) -> None:
     kinds = ["refittable"] * blueprint.refittable + ["stripped"] * stored.is_stripped
     output.field("target", ", ".join([blueprint.target, blueprint.precision, *kinds]))
     output.precision(blueprint)
-    weights = [spec for spec in blueprint.weights if spec.role in ("stored", "compiled")]
+    weights = _weights(blueprint)
     nbytes = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in weights)
     output.field("weights", f"{len(weights)} tensors, {nbytes / 1e6:,.2f} MB")
     if stored.compiled:
@@ -46,10 +55,17 @@ def _show_engine(stored: file.Stored, tables: Sequence[str]) -> None:
     else:
         output.field("note", "Another release compiled it, so it will be rebuilt when it is loaded.")
     if "weights" in tables:
-        output.say()
-        output.table(
-            ["weight", "type", "shape"], ([s.name, s.dtype.name, dims.show(s.shape)] for s in weights)
-        )
+        _show_weight_table(blueprint)
+
+
+def _weights(blueprint: Blueprint) -> list[WeightSpec]:
+    return [spec for spec in blueprint.weights if spec.role in ("stored", "compiled")]
+
+
+def _show_weight_table(blueprint: Blueprint) -> None:
+    output.say()
+    rows = ([spec.name, spec.dtype.name, dims.show(spec.shape)] for spec in _weights(blueprint))
+    output.table(["weight", "type", "shape"], rows)
 
 
 def _show_plan(plan: Plan, with_steps: bool) -> None:

@@ -5,30 +5,25 @@ from argparse import Namespace
 from pathlib import Path
 
 from tensorkiln.accuracy.lint import Findings, lint
-from tensorkiln.cli import building, output
+from tensorkiln.cli import output
+from tensorkiln.cli.destinations import check_destinations
 from tensorkiln.cli.subject import Subject
-from tensorkiln.data.samples import Feeds
 from tensorkiln.errors import Error
 from tensorkiln.files import replacing
-from tensorkiln.frontend.importer import unknown_operators
+from tensorkiln.frontend.importer import import_for, unknown_operators
 from tensorkiln.frontend.walker import Located
 
 
 def execute(args: Namespace) -> int:
-    building.check_destinations(args, args.output)
-    subject, findings = Subject(args), Findings()
+    check_destinations(args, args.output)
+    subject, findings = Subject(args, may_be_unreadable=True), Findings()
     subject.require_a_model()
-
-    def feeds() -> Feeds:
-        subject.is_readable  # noqa: B018
-        return subject.timing_inputs()
-
     try:
         model = subject.model
     except Error as error:
         findings.add("exception", "onnx_loader", str(error))
     else:
-        lint(model, feeds, args.providers, findings)
+        lint(model, subject.inputs.first, args.providers, findings)
     for entry in findings.entries:
         nodes = f" [{output.some(entry['nodes'])}]" if "nodes" in entry else ""
         output.field(
@@ -53,7 +48,7 @@ def capability(args: Namespace) -> int:
     ]
     try:
         if not rows:
-            subject.graph  # noqa: B018
+            import_for(model, subject.config)
     except Located as error:
         assert error.origin is not None
         rows = [

@@ -1,9 +1,12 @@
 """The `tensorkiln` command. Exit codes: 0 passed, 1 failed, 2 wrong usage."""
 
 import argparse
+import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from tensorkiln import Error, __version__
 from tensorkiln.cli import commands, output
@@ -48,19 +51,41 @@ def parser(words: Sequence[str]) -> argparse.ArgumentParser:
     return root
 
 
+def _given(args: argparse.Namespace, words: Sequence[str]) -> dict[str, str]:
+    """The flags that were typed: from the first name of each one's row to its spelling."""
+    rows = {name: flag.names[0] for flag in args.command.flags for name in flag.names}
+    own = words[: len(words) - len(getattr(args, "check", None) or ())]
+    given = {}
+    for typed in (word.partition("=")[0] for word in own if word.startswith("-")):
+        # The parser has refused an abbreviation with several meanings.
+        name = typed if typed in rows else next((name for name in rows if name.startswith(typed)), None)
+        if name and typed.strip("-"):
+            given[rows[name]] = name
+    return given
+
+
+def _imported(module: str) -> ModuleType:
+    """Imports make many objects and no garbage, so the collector need not look at them, now or at the exit."""
+    if (name := f"tensorkiln.cli.{module}") not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module(name)
+            gc.freeze()
+        finally:
+            gc.enable()
+    return importlib.import_module(name)
+
+
 def _execute(args: argparse.Namespace) -> int:
     module, _, function = args.command.entry.partition(":")
     try:
         output.listen(args.verbose, args.quiet, args.log_file)
-        for note in dict.fromkeys(args.notes):
-            output.warn(f"note: {note}")
+        for what, why in dict.fromkeys(args.notes):
+            output.note_no_effect(what, why)
         if args.custom_ops:
-            importlib.import_module("tensorkiln.cli.building").load_custom_operators(args.custom_ops)
+            _imported("building").load_custom_operators(args.custom_ops)
         # Only the chosen command's imports are paid for.
-        status: int = getattr(importlib.import_module(f"tensorkiln.cli.{module}"), function or "execute")(
-            args
-        )
-        return status
+        return int(getattr(_imported(module), function or "execute")(args))
     except Error as error:
         output.complain(f"error: {error}")
     except MemoryError as error:
@@ -78,7 +103,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     with output.speaking(words, is_trtexec):
         status = 1
         try:
-            output.banner("RUNNING")
-            return (status := _execute(parser(words).parse_args(words)))
-        finally:
-            output.banner("FAILED" if status else "PASSED")
+            try:
+                output.banner("RUNNING")
+                args = parser(words).parse_args(words)
+                args.given = _given(args, words)
+                status = _execute(args)
+            finally:
+                output.banner("FAILED" if status else "PASSED")
+        except BrokenPipeError:
+            # The reader, such as `head`, has had enough. Python flushes once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return status

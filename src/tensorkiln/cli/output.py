@@ -89,6 +89,10 @@ def warn(text: str) -> None:
     say(text, "yellow", "W")
 
 
+def note_no_effect(what: str, why: str) -> None:
+    warn(f"note: {what} has no effect: {why}")
+
+
 def complain(text: str) -> None:
     for line in text.split("\n"):
         say(line, kind="E")

@@ -1,5 +1,6 @@
 """tensorkiln debug precision"""
 
+import itertools
 import os
 import shlex
 import statistics
@@ -11,8 +12,10 @@ from tensorkiln import __version__
 from tensorkiln.accuracy.journal import Journal
 from tensorkiln.accuracy.judges import Metric, top1_disagreement
 from tensorkiln.accuracy.search import Prefix, Strategy
-from tensorkiln.cli import building, output, reporting
-from tensorkiln.cli.check import Check
+from tensorkiln.cli import output, reporting, unused
+from tensorkiln.cli.check import Check, check_usage
+from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.flags.own import BOUNDS
 from tensorkiln.cli.subject import Subject
 from tensorkiln.cli.timing import time_calls
 from tensorkiln.config import type_named
@@ -25,6 +28,7 @@ from tensorkiln.targets.base import digest, source_digest
 #: Flags that change nothing about what a search finds.
 _INCIDENTAL = (
     "parser",
+    "given",
     "command",
     "output",
     "report",
@@ -38,16 +42,19 @@ _INCIDENTAL = (
 
 def execute(args: Namespace) -> int:
     reporting.check_name(args)
+    check_usage(args)
+    if args.check:
+        unused.note(args, "the check is the judge", "--metric --max-error")
+    if not args.types and not args.precision_plan:
+        args.types = ["auto"]
     stem = Path(args.model).stem
     args.output = args.output or f"{stem}.engine"
     plan_path = args.save_precision_plan or str(Path(args.output).with_suffix(".plan.json"))
     args.save_precision_plan = plan_path
-    building.check_destinations(args, args.output, args.report)
+    check_destinations(args, args.output, args.report)
     args.save_precision_plan = None
     subject = Subject(args)
     subject.require_a_model()
-    if not args.types and not args.precision_plan:
-        args.types = ["auto"]
     if args.precision and set(args.types) == {type_named(args.precision)}:
         flags = " ".join(f"--{name}" for name in args.types)
         raise Error(
@@ -63,7 +70,7 @@ def execute(args: Namespace) -> int:
         raise Error("the model draws random numbers, so no two runs of it can be compared")
 
     passed = build.outcome.strain <= 1
-    subject.show_data()
+    subject.inputs.show()
     curve = _curve(subject)
     _conclude(subject, passed, check)
     build.plan.save(plan_path)
@@ -71,7 +78,7 @@ def execute(args: Namespace) -> int:
     output.field("wrote", f"{args.output} and {plan_path}")
     output.field("rebuild", _rebuild_command(subject, plan_path))
     report = {"passed": passed, "error": build.outcome.error, "curve": curve, "shares": build.plan.shares}
-    reporting.write(report | {"limit": build.max_error, "data": subject.source}, subject, args)
+    reporting.write(report | {"limit": build.max_error, "data": subject.inputs.source}, subject, args)
     strategy.journal.close()
     output.outcome(passed)
     return 0 if passed else 1
@@ -85,7 +92,7 @@ def _strategy(subject: Subject, check: Check | None) -> Strategy:
     args, prefix = subject.args, None
     if args.mode or args.dir or args.precision:
         prefix = Prefix(type_named(args.precision or "fp32"), args.dir == "reverse", args.mode == "linear")
-    feeds = subject.timing_inputs()
+    feeds = subject.inputs.first()
 
     def latency(engine: Engine) -> float:
         if engine.target.startswith("cuda"):
@@ -161,7 +168,7 @@ def _conclude(subject: Subject, passed: bool, check: Check | None) -> None:
     assert search and build.outcome
     if check and not passed:
         lines = [line for line in check.last_output.splitlines() if line.strip()]
-        telling = [line for line in lines if "would need" in line][:3] or lines[-5:]
+        telling = [line for line in lines if "would need" in line][-3:] or lines[-5:]
         output.field("check", "\n".join(["fails with every layer in its highest precision:", *telling]))
     elif not passed:
         output.field(
@@ -179,20 +186,16 @@ def _rebuild_command(subject: Subject, plan_path: str) -> str:
     args = subject.args
     is_invented = subject.engine.blueprint.invented_ranges
     words = ["tensorkiln", "run" if is_invented else "build", args.model, "--target", subject.engine.target]
-    words += [
-        "--precision-plan",
-        plan_path,
-        *(word for path in args.custom_ops for word in ("--custom-ops", path)),
-    ]
-    for profile in subject.config.profiles:
-        is_fixed = len(subject.config.profiles) == 1 and all(
-            each.min == each.max for each in profile.values()
-        )
-        for number, flag in enumerate(
-            ["--input-shapes"] if is_fixed else [f"--trt-{b}-shapes" for b in ("min", "opt", "max")]
-        ):
-            words += [
-                flag,
-                *(output.shapes_text([(name, each[number])]) for name, each in profile.items()),
-            ] * bool(profile)
+    words += ["--precision-plan", plan_path, *["--refittable"] * args.refittable]
+    for flag, values in (
+        ("--custom-ops", args.custom_ops),
+        ("--tensor-dtypes", map(":".join, args.tensor_dtypes)),
+        ("--external-data-dir", filter(None, [args.external_data_dir])),
+    ):
+        words += [word for value in values for word in (flag, value)]
+    profiles = [profile for profile in subject.config.profiles if profile]
+    is_fixed = len(profiles) == 1 and all(each.min == each.max for each in profiles[0].values())
+    flags = ["--input-shapes"] if is_fixed else [f"--trt-{bound}-shapes" for bound in BOUNDS]
+    for profile, (number, flag) in itertools.product(profiles, enumerate(flags)):
+        words += [flag, *(output.shapes_text([(name, each[number])]) for name, each in profile.items())]
     return shlex.join([*words, "--save-engine" if is_invented else "-o", args.output])

@@ -12,8 +12,9 @@ import onnx_ir
 from tensorkiln.accuracy.ties import recorder
 from tensorkiln.accuracy.verdict import given_samples, verify
 from tensorkiln.building import Build
-from tensorkiln.cli import building, output
-from tensorkiln.cli.check import Check
+from tensorkiln.cli import building, output, unused
+from tensorkiln.cli.check import Check, check_usage
+from tensorkiln.cli.destinations import check_destinations
 from tensorkiln.cli.subject import Subject
 from tensorkiln.config import EIGHT_BITS
 from tensorkiln.data.stored import save_npz
@@ -30,12 +31,16 @@ def execute(args: Namespace) -> int:
     if not args.output and not args.min_good:
         args.parser.error("give -o, --min-good, or both")
     paths = [Path(path) for path in (args.output, args.min_good) if path]
-    building.check_destinations(args, *map(str, paths), *(str(_inputs_beside(path)) for path in paths))
-    subject = Subject(args)
-    subject.require_a_model()
+    check_destinations(args, *map(str, paths), *(str(_inputs_beside(path)) for path in paths))
+    check_usage(args)
     # A model that fails a user's check may be one that we cannot read.
-    if not args.check:
-        subject.graph  # noqa: B018
+    subject = Subject(args, may_be_unreadable=bool(args.check))
+    subject.require_a_model()
+    if args.check:
+        building.note_nothing_is_built(args, "the check does the building")
+        unused.note(args, "the check does the building", "--target --max-error")
+    kept = "--strip-plan --save-precision-plan --save-timing-cache --calibration-cache --tensor-dtypes"
+    unused.note(args, "each part is built from its own nodes and inputs, and then dropped", kept)
     model = subject.model.parsed()
     onnx_ir.external_data.load_to_model(model)
     proto, fails = onnx_ir.to_proto(model), _by_check(subject) if args.check else _by_verdict(subject)
@@ -45,7 +50,7 @@ def execute(args: Namespace) -> int:
             progress("reducing", len(proto.graph.node) - part.size, len(proto.graph.node))
             return fails(part)
 
-        for feeds in subject.inputs() if subject.is_readable else [subject.timing_inputs()]:
+        for feeds in subject.inputs.to_check():
             reduction = Reduction(proto, subject.tensors(feeds))
             if smallest := reduction.run(
                 counted, not args.no_reduce_outputs, not args.no_reduce_inputs, args.mode == "linear"
@@ -55,7 +60,7 @@ def execute(args: Namespace) -> int:
             raise Error(
                 "the model does not fail, so there is nothing to reduce\nCheck the inputs and the flags."
             )
-    subject.show_data()
+    subject.inputs.show()
     names = [f"{node.name or node.output[0]} ({node.op_type})" for node in smallest.proto.graph.node]
     output.field("reduced", f"from {len(reduction.nodes)} nodes to {smallest.size}: {output.some(names)}")
     for path, part in ((args.output, smallest), (args.min_good, reduction.part(reduction.largest_passing))):

@@ -70,7 +70,7 @@ def write(
         from tensorkiln.blaming import blame_engine
         from tensorkiln.report.page import page
 
-        blame = blame or (blame_engine(subject.build, subject.inputs()) if subject else None)
+        blame = blame or (blame_engine(subject.build, subject.inputs.to_check()) if subject else None)
         content = {
             "model": args.model + f" against {args.against}" * bool(args.against),
             **(blame.report() | blame.depth() if blame else {}),

@@ -14,7 +14,11 @@ from tensorkiln.accuracy.ties import recorder
 from tensorkiln.accuracy.tolerances import DEFAULTS, Tolerances
 from tensorkiln.accuracy.verdict import Feeds, generated_samples, given_samples, verify
 from tensorkiln.accuracy.witness import Witness
-from tensorkiln.cli import building, output, reporting
+from tensorkiln.cli import output, reporting, unused
+from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.flags import own
+from tensorkiln.cli.flags import polygraphy as pg
+from tensorkiln.cli.names import matches
 from tensorkiln.cli.subject import Subject
 from tensorkiln.cli.timing import time_calls
 from tensorkiln.data import polygraphy
@@ -24,6 +28,7 @@ from tensorkiln.ir.types import Array, is_float
 Runner = Callable[[Feeds], Mapping[str, Array]]
 Report = dict[str, Any]
 
+TIMED_SECONDS = 0.5
 _ENGINE, _WITNESS = "tensorkiln", "onnxrt"
 _RULE_GROUPS = {"distance_metrics": ("l2", "cosine_similarity"), "quality_metrics": ("psnr", "snr")}
 #: The rule that each setting belongs to, where the two differ in name.
@@ -34,50 +39,89 @@ _RULE_OF = dict.fromkeys(("atol", "rtol", "check_error_stat", "error_quantile"),
 
 def execute(args: Namespace) -> int:
     reporting.check_name(args)
-    building.check_destinations(args, args.report, args.save_engine, args.save_inputs, args.save_outputs)
-    subject, saved = Subject(args), [run for path in args.load_outputs for run in polygraphy.load_runs(path)]
-    tolerances = _tolerances(args)
-    subject.are_polygraphys |= tolerances is not None and not subject.has_data
-    if saved and subject.are_polygraphys and args.iterations is None:
+    check_destinations(args, args.report, args.save_engine, args.save_inputs, args.save_outputs)
+    subject = Subject(args, may_be_unreadable=set(args.runners) == {_WITNESS})
+    with_witness = _WITNESS in args.runners or not (args.runners or args.load_outputs or subject.has_engine)
+    with_engine = _ENGINE in args.runners or not args.runners or subject.has_engine
+    if args.save_engine and not with_engine:
+        args.parser.error("--save-engine needs the engine to run: add --trt")
+    tolerances, saved = (
+        _tolerances(args),
+        [run for path in args.load_outputs for run in polygraphy.load_runs(path)],
+    )
+    _note_unused(args, with_engine, with_witness, tolerances)
+    if not with_engine:
+        args.min_shapes = args.opt_shapes = args.max_shapes = args.tensor_dtypes = ()
+        args.optimization_profile = None
+    subject.inputs.are_polygraphys |= tolerances is not None and not subject.inputs.data
+    if saved and subject.inputs.are_polygraphys and args.iterations is None:
         args.iterations = len(saved[0][1])
-    with_witness = _WITNESS in args.runners or not (args.runners or saved or subject.saved)
-    with_engine = _ENGINE in args.runners or not args.runners or subject.saved is not None
     # A file's tensors are tapped without being asked for.
-    in_files = {name for _, iterations in saved for name in iterations[0]}
+    in_files = dict.fromkeys(name for _, iterations in saved for name in iterations[0])
     taps = subject.selected(args.trt_outputs, args.trt_exclude_outputs, in_files) if with_engine else []
 
     runners: dict[str, Runner] = {}
     if with_engine:
         engine = subject.build.tapped(taps) if taps else subject.engine
-        runners[_ENGINE] = engine.run
+        runners[_ENGINE] = _without(args.trt_exclude_outputs, engine.run)
         if aside := [name for name, is_formed in engine.taps.items() if not is_formed]:
             output.field("taps", f"{len(engine.taps)}, of which {len(aside)} are computed on the side")
     else:
-        output.field("target", "ONNX Runtime on the CPU")
+        output.field("target", f"ONNX Runtime, with {', '.join(args.providers) or 'the CPU'}")
     if with_witness:
         marked = subject.selected(args.onnx_outputs, args.onnx_exclude_outputs, in_files)
-        runners[_WITNESS] = Witness(subject.model, marked, args.providers).run
+        runners[_WITNESS] = _without(
+            args.onnx_exclude_outputs, Witness(subject.model, marked, args.providers).run
+        )
     if args.runners[:1] == [_WITNESS]:
         runners = dict(reversed(runners.items()))
-    if args.save_engine and not with_engine:
-        args.parser.error("--save-engine needs the engine to run: add --trt")
 
     report = _time(subject, subject.engine.run_unwatched if with_engine else runners[_WITNESS])
     is_valid = not args.validate or _validate(subject, runners)
     if saved or (len(runners) > 1 and tolerances):
         report = _compare(subject, runners, saved, tolerances) | report
     elif len(runners) > 1:
-        report = _verdict(subject, runners[_ENGINE], taps) | report
+        report = _verdict(subject, _without(args.onnx_exclude_outputs, runners[_ENGINE]), taps) | report
     else:
         report = _uncompared(subject, *runners.values()) | report
     report["passed"] &= is_valid
     _save(subject, runners)
     if with_engine and args.save_engine and report["passed"]:
-        subject.engine.save(args.save_engine, strip=args.strip_plan)
-    reporting.write(report | {"data": subject.source}, subject if with_engine else None, args)
-    if report.get("compared", True) or not is_valid:
+        (engine if args.trt_outputs else subject.engine).save(args.save_engine, strip=args.strip_plan)
+        output.wrote(args.save_engine)
+    reporting.write(report | {"data": subject.inputs.source}, subject if with_engine else None, args)
+    if report.get("compared", True) or args.validate:
         output.outcome(report["passed"])
     return 0 if report["passed"] else 1
+
+
+def _without(unwanted: Sequence[str], run: Runner) -> Runner:
+    def filtered(feeds: Feeds) -> Mapping[str, Array]:
+        return {name: y for name, y in run(feeds).items() if not matches(name, unwanted)}
+
+    return filtered if unwanted else run
+
+
+def _note_unused(
+    args: Namespace, with_engine: bool, with_witness: bool, tolerances: Tolerances | None
+) -> None:
+    if not with_engine:
+        why = "no engine runs without --trt"
+        unused.note(args, why, own.BUILDING, pg.BUILDER, but="--max-error --custom-ops")
+        unused.note(args, why, "--trt-outputs --trt-exclude-outputs --tensor-dtypes")
+        unused.note(args, why, "--trt-min-shapes --trt-opt-shapes --trt-max-shapes --optimization-profile")
+    if not with_witness:
+        unused.note(args, "there is no --onnxrt", "--providers --onnx-outputs --onnx-exclude-outputs")
+    if not args.save_engine:
+        unused.note(args, "no engine is saved", "--strip-plan")
+    if not args.load_outputs and not (with_engine and with_witness):
+        unused.note(args, "nothing is compared", pg.TOLERANCES, "--no-shape-check --fail-fast")
+    elif not args.load_outputs and not tolerances:
+        unused.note(args, "the engine's outputs have the shapes of the model's", "--no-shape-check")
+        if not args.trt_outputs and not args.save_outputs and not args.validate:
+            unused.note(args, "only what the engine returns is compared; add --trt-outputs", "--onnx-outputs")
+    if "quantile" not in dict(args.check_error_stat).values():
+        unused.note(args, "no --check-error-stat is quantile", "--error-quantile")
 
 
 def _tolerances(args: Namespace) -> Tolerances | None:
@@ -86,15 +130,17 @@ def _tolerances(args: Namespace) -> Tolerances | None:
     implied = dict.fromkeys(_RULE_OF.get(name, name) for name in settings)
     named = dict.fromkeys(rule for name in args.compare for rule in _RULE_GROUPS.get(name, [name]))
     for rule in implied.keys() - named if named else ():
-        output.warn(f"note: the limits for the rule {rule} have no effect, as --compare leaves it out")
-    if not (named or implied or args.postprocess):
+        output.note_no_effect(f"a limit for the rule {rule}", "--compare leaves that rule out")
+    if not (named or implied or args.postprocess or args.infinities_compare_equal):
         return None
     return Tolerances(tuple(named or implied or ["simple"]), settings, args.infinities_compare_equal)
 
 
 def _validate(subject: Subject, runners: Mapping[str, Runner]) -> bool:
     faults: dict[str, None] = {}
-    for feeds, (runner, run) in ((feeds, each) for feeds in subject.inputs() for each in runners.items()):
+    for feeds, (runner, run) in (
+        (feeds, each) for feeds in subject.inputs.to_check() for each in runners.items()
+    ):
         for name, y in run(feeds).items():
             if is_float(y.dtype) and not np.isfinite(y).all():
                 faults[f"'{name}' of {runner} has {'NaN' if np.isnan(y).any() else 'infinity'}"] = None
@@ -103,11 +149,13 @@ def _validate(subject: Subject, runners: Mapping[str, Runner]) -> bool:
 
 
 def _time(subject: Subject, run: Runner) -> Report:
-    feeds = subject.timing_inputs()
-    with subject.blaming_generated_inputs():
+    feeds = subject.inputs.first()
+    with subject.inputs.blamed_if_generated():
         for _ in range(subject.args.warm_up - 1):
             run(feeds)
-        seconds = time_calls(lambda: run(feeds), warm_up=0.05, duration=0.5, iterations=5)
+        seconds = time_calls(
+            lambda: run(feeds), warm_up=TIMED_SECONDS / 10, duration=TIMED_SECONDS, iterations=5
+        )
     median = statistics.median(seconds) * 1e3
     shapes = output.shapes_text((name, array.shape) for name, array in feeds.items())
     output.field("latency", f"{median:.3g} ms (median of {len(seconds)}) at {shapes}")
@@ -115,7 +163,7 @@ def _time(subject: Subject, run: Runner) -> Report:
 
 
 def _uncompared(subject: Subject, run: Runner) -> Report:
-    for feeds in subject.given():
+    for feeds in subject.inputs.given():
         run(feeds)
     output.say("It ran, but nothing was compared: a verdict needs both runners, or --load-outputs.", "yellow")
     return {"passed": True, "compared": False, "outputs": []}
@@ -124,9 +172,11 @@ def _uncompared(subject: Subject, run: Runner) -> Report:
 def _verdict(subject: Subject, run: Runner, taps: Sequence[str]) -> Report:
     graph, build, args = subject.graph, subject.build, subject.args
     samples = (
-        given_samples(graph, subject.given(), taps) if subject.is_fed else generated_samples(graph, taps)
+        given_samples(graph, subject.inputs.given(), taps)
+        if subject.inputs.are_given
+        else generated_samples(graph, taps)
     )
-    with subject.blaming_generated_inputs():
+    with subject.inputs.blamed_if_generated():
         verdict = verify(
             run,
             subject.model,
@@ -137,12 +187,14 @@ def _verdict(subject: Subject, run: Runner, taps: Sequence[str]) -> Report:
             args.providers,
             args.fail_fast,
         )
-    subject.show_data(verdict.shapes)
+    subject.inputs.show(verdict.shapes)
     output.field("witness", verdict.witness)
     if verdict.notes:
         output.field("note", "\n".join(map(output.printable, verdict.notes)))
     output.judgements(verdict.outputs.values(), graph.outputs)
-    if not all(each.passed for each in verdict.outputs.values()):
+    if not verdict.outputs:
+        output.complain("error: every output is excluded, so nothing was compared")
+    elif not all(each.passed for each in verdict.outputs.values()):
         output.say("To find where: tensorkiln debug blame, with the same model and flags.")
     return verdict.report()
 
@@ -156,13 +208,16 @@ def _compare(
     """Each run with the next, which is its reference. Those from files come last."""
     args = subject.args
     limit = subject.build.max_error if _ENGINE in runners else args.max_error
-    labels = [*runners, *(f"'{name}' in the file" for name, _ in saved)]
+    graph = subject.graph if subject.is_readable else None
+    labels = [*runners, *(f"the saved '{name}'" for name, _ in saved)]
     comparisons = [
-        Comparison(subject.graph, limit, tolerances, not args.no_shape_check, dict(args.postprocess))
+        Comparison(
+            graph, subject.output_names, limit, tolerances, not args.no_shape_check, dict(args.postprocess)
+        )
         for _ in labels[1:]
     ]
     shapes, passes = [], [0] * len(comparisons)
-    for number, feeds in enumerate(subject.given()):
+    for number, feeds in enumerate(subject.inputs.given()):
         if any(number >= len(each) for _, each in saved):
             raise Error(f"the saved outputs have {number} iterations, and there are more inputs than that")
         shapes.append({name: x.shape for name, x in feeds.items()})
@@ -173,7 +228,12 @@ def _compare(
         ]
         if args.fail_fast and not all(comparison.passed for comparison in comparisons):
             break
-    subject.show_data(shapes)
+    else:
+        if (most := max((len(each) for _, each in saved), default=0)) > len(shapes):
+            output.warn(
+                f"the saved outputs have {most} iterations, and there are inputs for only {len(shapes)}"
+            )
+    subject.inputs.show(shapes)
     named = {
         name
         for given in (*(tolerances.settings.values() if tolerances else ()), dict(args.postprocess))
@@ -208,14 +268,16 @@ def _show(comparison: Comparison, runner: str, reference: str, subject: Subject)
             "The inputs or the model probably differ, unless that run is the one at fault.",
         )
     if not comparison.tolerances:
-        output.judgements(comparison.judged.values(), subject.graph.outputs)
+        output.judgements(comparison.judged.values(), subject.output_names)
         return
-    shown, summary = output.telling(comparison.judged.values(), subject.graph.outputs)
+    shown, summary = output.telling(comparison.judged.values(), subject.output_names)
     for each in shown:
         word, style = ("PASSED", "green") if each.passed else ("FAILED", "red")
         output.say(f"{word} | Output: '{each.name}' | {each.note}", style)
     if summary:
         output.say(summary)
+    if 0 < comparison.needed_atol < np.inf:
+        output.say(f"For every tensor to pass, it would need --atol {comparison.needed_atol:g}")
 
 
 def _save(subject: Subject, runners: Mapping[str, Runner]) -> None:
@@ -224,7 +286,9 @@ def _save(subject: Subject, runners: Mapping[str, Runner]) -> None:
         return polygraphy.Timed(run(feeds), time.perf_counter() - start)
 
     if path := subject.args.save_inputs:
-        polygraphy.save_inputs(subject.given(), path)
+        polygraphy.save_inputs(subject.inputs.given(), path)
     if path := subject.args.save_outputs:
-        runs = [(name, [timed(run, feeds) for feeds in subject.given()]) for name, run in runners.items()]
+        runs = [
+            (name, [timed(run, feeds) for feeds in subject.inputs.given()]) for name, run in runners.items()
+        ]
         polygraphy.save_runs(runs, path)

@@ -13,7 +13,7 @@ from tensorkiln.data.stored import loaded, polygraphy_array
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, read_json, replacing
 from tensorkiln.ir.signature import Signature, TensorSpec
-from tensorkiln.ir.types import BOOL, Array
+from tensorkiln.ir.types import BOOL, Array, is_plain
 
 Tensors = Mapping[str, Array]
 #: A runner's name, and what it gave in each iteration.
@@ -45,9 +45,9 @@ def generated_inputs(
             if spec.name in contents:
                 values = np.array(contents[spec.name])
             elif spec.dtype.kind in "iub":
-                top = min(int(high) + 1, 2) if spec.dtype == BOOL else int(high) + 1
+                least, most = map(bool if spec.dtype == BOOL else int, (low, high))
                 try:
-                    values = rng.randint(int(low), top, shape, spec.dtype.type)
+                    values = rng.randint(least, most + 1, shape, spec.dtype.type)
                 except ValueError as error:
                     raise Error(
                         f"input '{spec.name}' of type {spec.dtype} cannot take [{low:g},{high:g}]"
@@ -60,10 +60,16 @@ def generated_inputs(
 
 def _encoded(array: Array) -> dict[str, str]:
     np.save(content := io.BytesIO(), array, allow_pickle=False)
-    return {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}
+    record = {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}
+    # An .npy file has no name for bfloat16 and its kin.
+    return record if is_plain(array.dtype) else record | {"dtype": array.dtype.name}
 
 
 def _write(value: Any, path: PathLike) -> None:
+    if Path(path).suffix.lower() in (".npy", ".npz"):
+        raise Error(
+            f"cannot write {path}: the data is saved as Polygraphy's JSON\nChoose a name that ends in .json."
+        )
     with replacing(path) as file:
         file.writelines(
             piece.encode() for piece in json.JSONEncoder(indent=4, default=_encoded).iterencode(value)
@@ -120,6 +126,17 @@ def holds_outputs(path: PathLike) -> bool:
     return isinstance(content, dict) and isinstance(content.get("lst"), list)
 
 
+def _iteration(record: Any, path: Path) -> Timed:
+    return Timed(
+        {name: polygraphy_array(x, path) for name, x in record["outputs"].items()}, record.get("runtime")
+    )
+
+
+def joined(files: Iterable[Sequence[Run]]) -> list[Run]:
+    """One after another. Polygraphy's runners are named after the time, so they pair by position."""
+    return [(parts[0][0], [tensors for _, each in parts for tensors in each]) for parts in zip(*files)]
+
+
 def load_runs(path: PathLike) -> list[Run]:
     """From Polygraphy's JSON, a folder of those with one iteration each, or an .npz of one iteration."""
     path = Path(path)
@@ -127,23 +144,13 @@ def load_runs(path: PathLike) -> list[Run]:
         files = sorted(
             f for f in path.iterdir() if f.suffix in (".json", ".npz") and not f.name.startswith(".")
         )
-        by_runner = zip(*map(load_runs, files))
-        runs = [(parts[0][0], [tensors for _, each in parts for tensors in each]) for parts in by_runner]
+        runs = joined(map(load_runs, files))
     elif path.suffix.lower() == ".npz":
         runs = [(path.name, [loaded(path, path)])]
     else:
         try:
             runs = [
-                (
-                    str(runner),
-                    [
-                        Timed(
-                            {n: polygraphy_array(x, path) for n, x in it["outputs"].items()},
-                            it.get("runtime"),
-                        )
-                        for it in each
-                    ],
-                )
+                (str(runner), [_iteration(it, path) for it in each])
                 for runner, each in read_json(path)["lst"]
             ]
         except (TypeError, KeyError, ValueError, AttributeError) as error:

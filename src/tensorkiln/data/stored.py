@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, read_json, replacing
+from tensorkiln.ir import types
 from tensorkiln.ir.types import Array
 
 _SUFFIXES = (".npz", ".npy", ".json")
@@ -36,6 +37,10 @@ def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, M
             yield from stored_inputs(file, names)
     elif path.suffix.lower() == ".json":
         samples = read_json(path)
+        if isinstance(samples, dict) and isinstance(samples.get("lst"), list):
+            raise Error(
+                f"{path} holds outputs, and not inputs\n`tensorkiln data merge` makes inputs of them."
+            )
         for number, sample in enumerate(samples if isinstance(samples, list) else [samples]):
             if not isinstance(sample, dict):
                 raise Error(f"{path} is not a list of inputs by name, as Polygraphy's --save-inputs writes")
@@ -81,7 +86,10 @@ def polygraphy_array(record: Any, label: PathLike) -> Array:
         raise Error(f"{label} has a damaged array: {error}") from error
     content = loaded(io.BytesIO(data), label)
     array: Array = next(iter(content.values()), np.zeros(0)) if isinstance(content, dict) else content
-    return array
+    try:
+        return array.view(types.named(record["dtype"])) if "dtype" in record else array
+    except (TypeError, KeyError, AttributeError, ValueError) as error:
+        raise Error(f"{label} has an array of the unknown type {record['dtype']!r}") from error
 
 
 def save_npz(arrays: Mapping[str, Array], path: PathLike) -> None:

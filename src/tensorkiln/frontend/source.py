@@ -44,6 +44,11 @@ class Model:
         return [tensor.name for tensor in self.proto.graph.input if tensor.name not in weights]
 
     @property
+    def tensor_names(self) -> list[str]:
+        """What the nodes of the outermost graph make."""
+        return [name for node in self.proto.graph.node for name in node.output if name]
+
+    @property
     def integer_lists(self) -> dict[str, int]:
         """The length of each input that is a fixed list of integers, and so may hold a shape."""
         kinds = {tensor.name: tensor.type.tensor_type for tensor in self.proto.graph.input}

@@ -33,6 +33,12 @@ def _values(model: onnx_ir.Model, names: Sequence[str]) -> list[onnx_ir.Value]:
     return [known[name] for name in names]
 
 
+def _once_each(names: Sequence[str]) -> Sequence[str]:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise Error(f"'{repeated[0]}' is named twice")
+    return names
+
+
 def drop_weights_from_inputs(model: onnx_ir.Model) -> None:
     """Old models list them there, which keeps unused ones alive. IR version 4 is the first that need not."""
     kept = true_inputs(model.graph)
@@ -63,12 +69,14 @@ def extract(
     """Changes the model. A side that is empty keeps the model's own, and a None what the model says."""
     graph = model.graph
     if outputs:
-        set_outputs(model, [name for name, _ in outputs])
+        set_outputs(model, _once_each([name for name, _ in outputs]))
     for value, (_, dtype) in zip(graph.outputs, outputs):
         shapes.describe(value, dtype, None)
     drop_weights_from_inputs(model)
     own, cuts = list(graph.inputs), []
-    for value, (name, shape, dtype) in zip(_values(model, [name for name, _, _ in inputs]), inputs):
+    for value, (name, shape, dtype) in zip(
+        _values(model, _once_each([name for name, _, _ in inputs])), inputs
+    ):
         cuts.append(new := onnx_ir.Value(name=name, type=value.type, shape=value.shape))
         shapes.describe(new, dtype, shape)
         value.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -104,7 +112,7 @@ def insert(
     if not domain and not onnx.defs.has(op_type):
         domain = _PLUGIN_DOMAIN
     version = model.opset_imports.setdefault(domain, 1)
-    taken, replaced = _values(model, inputs), _values(model, outputs)
+    taken, replaced = _values(model, inputs), _values(model, _once_each(outputs))
     try:
         node = onnx_ir.node(
             op_type,

@@ -23,6 +23,7 @@ def _parameters(node: onnx_ir.Node, opset: int) -> tuple[list[bool], list[bool]]
     if (
         node.domain
         or has_body
+        or node.attributes.get_string("reduction", "none") != "none"  # It would add up in float16.
         or not onnx.defs.has(node.op_type, opset)
         or any(x.dtype is None for x in (*node.inputs, *node.outputs) if x and x.name)
     ):
@@ -44,18 +45,19 @@ def _parameters(node: onnx_ir.Node, opset: int) -> tuple[list[bool], list[bool]]
         kinds(list(node.inputs), list(schema.inputs)),
         kinds(list(node.outputs), list(schema.outputs)),
     )
-    # An output whose type comes from an attribute stays, and so does a node that ties a float to a sequence.
+    # The floats in a sequence stay, and so must those that are tied to them.
     if any(
         x and isinstance(x.type, onnx_ir.SequenceType | onnx_ir.OptionalType)
         for x in (*node.inputs, *node.outputs)
     ):
         return never
+    # An output whose type comes from an attribute does not follow its inputs.
     if any(kind and kind not in inputs for kind in outputs) and node.op_type != "Cast":
         return never
     return [kind is not None for kind in inputs], [kind is not None and kind in inputs for kind in outputs]
 
 
-def halved(model: onnx_ir.Model) -> tuple[onnx_ir.Model, list[str]]:
+def halve(model: onnx_ir.Model) -> list[str]:
     """Changes the model, and names the constants that it had to clamp. Inputs, outputs, the insides of branches
     and loops, and operators that have no float16 keep float32, behind casts."""
     onnx_ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -102,4 +104,4 @@ def halved(model: onnx_ir.Model) -> tuple[onnx_ir.Model, list[str]]:
     for single, half in halves.items():
         if not single.uses() and not single.is_graph_output() and not single.is_graph_input() and half.graph:
             half.name = single.name
-    return model, clamped
+    return clamped

@@ -33,10 +33,10 @@ class Noted(Flag):
 
     def __init__(self, names: str, why: str) -> None:
         super().__init__(*(name.rstrip("=*") for name in names.split()), help=why)
-        self._counts = [{"=": 1, "*": "*"}.get(name[-1], 0) for name in names.split()]
+        self.counts = [{"=": 1, "*": "*"}.get(name[-1], 0) for name in names.split()]
 
     def act(self, parser: argparse.ArgumentParser, args: argparse.Namespace, name: str) -> None:
-        args.notes = [*args.notes, f"{name} has no effect: {self.text}"]
+        args.notes = [*args.notes, (name, self.text)]
 
     def add_to(self, parser: Any) -> None:
         act = self.act
@@ -51,7 +51,7 @@ class Noted(Flag):
             ) -> None:
                 act(parser, namespace, self.option_strings[0])
 
-        for name, count in zip(self.names, self._counts):
+        for name, count in zip(self.names, self.counts):
             parser.add_argument(
                 name, action=Action, nargs=count, dest="notes", default=[], help=argparse.SUPPRESS
             )
@@ -70,3 +70,9 @@ class Refused(Noted):
 class Section(NamedTuple):
     title: str
     flags: tuple[Flag, ...]
+
+    @property
+    def names(self) -> list[str]:
+        """The first name of each flag that works."""
+        working = (flag for flag in self.flags if not isinstance(flag, Noted))
+        return [flag.names[0] for flag in working if flag.options.get("dest") != "notes"]

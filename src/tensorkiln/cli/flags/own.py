@@ -8,7 +8,7 @@ _TYPES = {
     "bf16": "bfloat16 products",
     "tf32": "TF32 products (CUDA)",
     "int8": "INT8 products, with a 16-bit type for the other layers",
-    "fp8": "FP8 products (sm_89 and later), likewise",
+    "fp8": "FP8 products (sm_89 and later), with a 16-bit type for the other layers",
 }
 BOUNDS = {"min": "smallest", "opt": "usual", "max": "largest"}
 

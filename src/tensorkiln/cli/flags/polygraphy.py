@@ -88,7 +88,7 @@ DATA = Section(
             "--val-range",
             type=per_tensor(values.value_range),
             metavar="[NAME:][MIN,MAX]",
-            help="the range of those inputs ([0,1])",
+            help="the range of generated inputs ([0,1])",
             **MANY,
         ),
         *(
@@ -102,6 +102,7 @@ DATA = Section(
             for end, word in (("min", "least"), ("max", "greatest"))
         ),
         Flag("--iterations", "--iters", type=values.positive, metavar="N", help="how many inputs (1)"),
+        Noted("--data-loader-backend-module=", "inputs are always NumPy's arrays"),
     ),
 )
 BUILDER = Section(
@@ -123,7 +124,7 @@ BUILDER = Section(
             dest="calibration_method",
             type=values.calibrator,
             metavar="CLASS",
-            help="the same, by TensorRT's names",
+            help="the calibration method, by the name of TensorRT's class",
         ),
         Flag(
             "--layer-precisions",
@@ -147,7 +148,12 @@ BUILDER = Section(
             help="cap the memory that a tactic takes for itself",
             **MANY,
         ),
-        Flag("--workspace", type=values.size, metavar="SIZE", help="the same"),
+        Flag(
+            "--workspace",
+            type=values.size,
+            metavar="SIZE",
+            help="the workspace pool, as older releases set it",
+        ),
         Flag(
             "--builder-optimization-level",
             dest="level",
@@ -159,7 +165,7 @@ BUILDER = Section(
         Flag(
             "--load-timing-cache", metavar="F", help="take the winning tactics from this file, if it exists"
         ),
-        Flag("--save-timing-cache", metavar="F", help="add this build's winners to that file"),
+        Flag("--save-timing-cache", metavar="F", help="add this build's winning tactics to this file"),
         Noted(
             "--tactic-sources* --preview-features* --quantization-flags* --tiling-optimization-level= "
             "--disable-compilation-cache --error-on-timing-cache-miss --decomposable-attentions*",
@@ -178,27 +184,44 @@ BUILDER = Section(
         Refused(
             "--plugins --pluginref", "plugins are binaries for TensorRT; define operators with --custom-ops"
         ),
-        Refused("--tf --tftrt", "only ONNX models are read; convert the model with tf2onnx"),
-        Refused("--save-tactics --load-tactics", "use --save-timing-cache and --load-timing-cache"),
         Refused(
-            "--trt-config-script --trt-config-postprocess-script --trt-network-postprocess-script --trt-npps",
+            "--tf --tftrt --use-tftrt --ckpt --tf-outputs --freeze-graph --opset",
+            "only ONNX models are read; convert the model with tf2onnx",
+        ),
+        Refused(
+            "--save-tactics --load-tactics --save-tactic-replay --load-tactic-replay",
+            "use --save-timing-cache and --load-timing-cache",
+        ),
+        Refused(
+            "--trt-config-script --trt-config-postprocess-script --trt-network-postprocess-script --trt-cpps --trt-npps",
             "such a script handles TensorRT's objects; call tensorkiln.trt from a script of your own",
         ),
         Refused("--weight-streaming --weight-streaming-budget", "weights stay on the device"),
+        Refused("--tensor-formats --all-tensor-formats", "buffers are always row-major"),
+        Refused("--all-tensor-dtypes --all-tensor-datatypes", "name the tensors in --tensor-dtypes"),
+        Refused(
+            "--mark-debug --mark-unfused-tensors-as-debug-tensors",
+            "use `run --trt-outputs`, which sees inside fused kernels",
+        ),
+        Refused("--quantile --regression-cutoff", "choose how ranges are clipped with --calibration-method"),
     ),
 )
 LOAD_OUTPUTS = Flag(
     "--load-outputs", "--load-results", metavar="F", help="saved outputs: Polygraphy's .json, or .npz", **MANY
 )
 PROVIDERS = Flag(
-    "--providers", "--execution-providers", metavar="NAME", help="those of ONNX Runtime (cpu)", **MANY
+    "--providers",
+    "--execution-providers",
+    metavar="NAME",
+    help="ONNX Runtime's execution providers (cpu)",
+    **MANY,
 )
 
 
 def marked_outputs(prefix: str, who: str) -> tuple[Flag, ...]:
     texts = {
         "": f"tensors that {who}: names, patterns, or `mark all`",
-        "exclude-": "tensors to leave out of those",
+        "exclude-": "tensors to leave out, the model's own outputs too",
     }
     return tuple(
         Flag(f"--{prefix}{kind}outputs", metavar="NAME", help=text, **MANY) for kind, text in texts.items()
@@ -228,6 +251,10 @@ RUNNERS = Section(
         Flag("--save-inputs", "--save-input-data", metavar="F.json", help="write the inputs"),
         Flag("--save-outputs", "--save-results", metavar="F.json", help="write each runner's outputs"),
         Noted("--sequential-runners --use-subprocess", "runners take turns, in this process"),
+        Noted("--graph-optimization-level=", "ONNX Runtime runs the model as it is written"),
+        Refused("--gen --gen-script", "no script is generated; call tensorkiln.build from one of your own"),
+        Refused("--save-onnx --fp-to-fp16", "write the edited model with `tensorkiln convert`, and run that"),
+        Refused("--trt-outputs-by-type --onnx-outputs-by-type", "choose tensors by name or pattern"),
     ),
 )
 _RULES = (
@@ -247,7 +274,7 @@ _SETTINGS = (
         ("--check-error-stat",),
         "check_error_stat",
         values.one_of("elemwise", "max", "mean", "median", "quantile"),
-        "what those limit: elemwise, max, mean, median or quantile",
+        "what the tolerances limit: elemwise, max, mean, median or quantile",
     ),
     (("--error-quantile",), "error_quantile", values.fraction, "which quantile (0.99)"),
     (("--index-tolerance",), "index_tolerance", count, "how far an index may move (0)"),
@@ -277,6 +304,11 @@ TOLERANCES = Section(
             "--compare-func-script --postprocess-func-script",
             "such a script handles Polygraphy's objects; use the runner plugin",
         ),
+        Refused(
+            "--save-heatmaps --show-heatmaps --save-error-metrics-plot --show-error-metrics-plot "
+            "--save-accuracy-results",
+            "--report writes the results, as JSON or as a page with plots",
+        ),
     ),
 )
 CHECKS = Section(
@@ -305,10 +337,17 @@ CHECKING = Section(
             help="only these exit codes fail",
             **MANY,
         ),
-        Flag("--ignore-fail-code", type=int, metavar="N", help="these exit codes do not", **MANY),
-        Flag("--fail-regex", metavar="R", help="a failure's output must match these", **MANY),
+        Flag(
+            "--ignore-fail-code",
+            "--ignore-fail-returncode",
+            type=int,
+            metavar="N",
+            help="these exit codes always pass",
+            **MANY,
+        ),
+        Flag("--fail-regex", metavar="R", help="a failure's output must match one of these", **MANY),
         switch("--show-output", help="print the command's output in every round"),
-        switch("--hide-fail-output", help="print none of it, even when it fails"),
+        switch("--hide-fail-output", help="print no output of the command, even when it fails"),
         Flag("--iter-artifact", "--intermediate-artifact", metavar="F", help="the name of each round's file"),
         switch("--no-remove-intermediate", help="leave the last round's file"),
         Flag("--iter-info", "--iteration-info", metavar="F.json", help="write the round's number there"),
@@ -318,7 +357,7 @@ CHECKING = Section(
             "--artifacts-dir",
             default="polygraphy_artifacts",
             metavar="DIR",
-            help="where they go (%(default)s)",
+            help="the folder for the artifacts (%(default)s)",
         ),
         Flag(
             "--save-debug-replay",
@@ -343,8 +382,9 @@ EXTERNAL_DATA = (
         type=values.size,
         default=1024,
         metavar="SIZE",
-        help="smaller ones stay in the model (1K)",
+        help="smaller weights stay in the model (1K)",
     ),
+    Noted("--no-save-all-tensors-to-one-file", "external data goes to one file"),
 )
 TO_FP16 = switch("--fp-to-fp16", help="rewrite the model's floats as float16, but for its inputs and outputs")
 SHAPE_INFERENCE = switch(

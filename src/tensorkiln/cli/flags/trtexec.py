@@ -20,25 +20,20 @@ class _InGroup(argparse.Action):
         setattr(args, self.dest, groups)
 
 
-def _note_unless(refused: str, reason: str, why: str) -> Any:
-    def note(text: str) -> str:
+def _noted_unless(name: str, refused: str, reason: str, why: str) -> Flag:
+    def note(text: str) -> tuple[str, str]:
         if text == refused:
             raise argparse.ArgumentTypeError(f"{text} is not supported: {reason}")
-        return f"the value {text} has no effect: {why}"
+        return f"{name}={text}", why
 
-    return {
-        "dest": "notes",
-        "action": "append",
-        "default": [],
-        "type": note,
-        "help": f"noted, as {why}; {refused} is refused",
-    }
+    text = f"noted, as {why}; {refused} is refused"
+    return Flag(name, dest="notes", action="append", default=[], type=note, metavar="VALUE", help=text)
 
 
 def _pair(on: str, off: str, dest: str, text: str) -> tuple[Flag, Flag]:
     return (
         Flag(on, dest=dest, action="store_true", default=True, help=f"{text} (the default)"),
-        Flag(off, dest=dest, action="store_false", help="do not"),
+        Flag(off, dest=dest, action="store_false", help=f"the opposite of {on}"),
     )
 
 
@@ -55,6 +50,8 @@ _FILES = {
     "default": [],
     "metavar": "NAME:F,...",
 }
+#: What only an inference that stays on the GPU has.
+ON_A_GPU = "--useCudaGraph --noCudaGraph --includeDataTransfers --noDataTransfers --useSpinWait --noSpinWait"
 
 MODEL = Section(
     "the model and its shapes",
@@ -138,13 +135,16 @@ PRECISION = Section(
             **_SHAPES,
         ),
         Flag(
-            "--calibProfile", type=count, metavar="N", help="or the profile whose usual shapes those are (0)"
+            "--calibProfile",
+            type=count,
+            metavar="N",
+            help="the profile whose opt shapes those inputs have (0)",
         ),
         Noted("--minShapesCalib= --maxShapesCalib=", "calibration runs at the opt shapes"),
         Flag(
             "--layerPrecisions", dest="layer_precisions", help="set the type of the nodes that match", **_PINS
         ),
-        Flag("--layerOutputTypes", dest="output_types", help="likewise, for their results", **_PINS),
+        Flag("--layerOutputTypes", dest="output_types", help="set the type of those nodes' results", **_PINS),
         Flag(
             "--precisionConstraints",
             dest="precision_constraints",
@@ -152,11 +152,7 @@ PRECISION = Section(
             help="obey fails if a node cannot have its type, and none leaves those types out (prefer)",
         ),
         Noted("--int4", "INT4 weights come from the model's DequantizeLinear nodes, which need no flag"),
-        Flag(
-            "--sparsity",
-            metavar="MODE",
-            **_note_unless("force", "it would change the weights", "weights are dense"),
-        ),
+        _noted_unless("--sparsity", "force", "it would change the weights", "weights are dense"),
     ),
 )
 TUNING = Section(
@@ -179,7 +175,12 @@ TUNING = Section(
             metavar="workspace:SIZE",
             help="cap the memory that a tactic takes for itself; other pools are noted, and the DLA's refused",
         ),
-        Flag("--workspace", type=values.mebibytes, metavar="MiB", help="the same"),
+        Flag(
+            "--workspace",
+            type=values.mebibytes,
+            metavar="MiB",
+            help="the workspace pool, as TensorRT 8 set it",
+        ),
         Flag("--timingCacheFile", metavar="F", help="take the winning tactics from this file, and add to it"),
         switch("--noBuilderCache", help="time every tactic anew"),
         Noted(
@@ -211,10 +212,8 @@ ENGINE = Section(
             "--tempdir= --tempfileControls= --asyncFileReader",
             "it concerns TensorRT's files; every engine here rebuilds itself for other hardware or another release",
         ),
-        Flag(
-            "--runtimePlatform",
-            metavar="P",
-            **_note_unless("WindowsAMD64", "engines run on Linux", "engines are for this platform"),
+        _noted_unless(
+            "--runtimePlatform", "WindowsAMD64", "engines run on Linux", "engines are for this platform"
         ),
         Refused("--getPlanVersionOnly", "it reads TensorRT's file format; use `tensorkiln inspect model`"),
         Refused(
@@ -241,7 +240,14 @@ TIMING = Section(
             metavar="S",
             help="time at least this long; -1 is until Ctrl-C (3)",
         ),
-        Flag("--iterations", type=count, default=10, metavar="N", help="time at least this many runs (10)"),
+        Flag(
+            "--iterations",
+            dest="runs",
+            type=count,
+            default=10,
+            metavar="N",
+            help="time at least this many runs (10)",
+        ),
         Flag(
             "--avgRuns",
             type=positive,
@@ -289,19 +295,19 @@ REPORTING = Section(
             help="show each fusion, each refused one, and each tactic's time",
         ),
         switch("--dumpProfile", help="print each kernel's time, under its ONNX nodes"),
-        _export("Profile", "that"),
+        _export("Profile", "each kernel's time"),
         Noted("--separateProfileRun", "kernels are always timed in a run of their own"),
         switch("--dumpLayerInfo", help="print the engine's kernels"),
-        _export("LayerInfo", "those"),
+        _export("LayerInfo", "the engine's kernels"),
         Flag(
             "--profilingVerbosity",
             choices=["layer_names_only", "detailed", "none"],
             default="layer_names_only",
-            help="how much is said of them",
+            help="how much is said of each kernel",
         ),
         Noted("--nvtxMode=", "NVTX ranges are always there"),
         switch("--dumpOutput", help="print the outputs"),
-        _export("Output", "them"),
+        _export("Output", "the outputs"),
         switch("--dumpRawBindingsToFile", help="write each input and output as a raw file"),
         _export("Times", "the times of each run"),
         _export("Trace", "a Chrome trace of the runs and the kernels"),

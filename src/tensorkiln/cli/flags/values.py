@@ -119,11 +119,11 @@ def cut_input(text: str) -> tuple[str, list[int | str | None] | None, str]:
 def per_tensor(convert: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
     """VALUE for every tensor, or NAME:VALUE for one."""
 
-    def value(text: str) -> tuple[str, T]:
+    def setting(text: str) -> tuple[str, T]:
         name, _, given = text.rpartition(":")
         return name, convert(given)
 
-    return value
+    return setting
 
 
 def value_range(text: str) -> tuple[float, float]:
@@ -161,9 +161,11 @@ def precision(text: str) -> str:
 
 def calibrator(text: str) -> str:
     """The calibration method for one of TensorRT's classes."""
-    methods = {"EntropyCalibrator2": "entropy", "EntropyCalibrator": "entropy", "MinMaxCalibrator": "minmax"}
-    methods = {f"IInt8{name}": method for name, method in methods.items()} | {
-        "IInt8LegacyCalibrator": "percentile"
+    methods = {
+        "IInt8EntropyCalibrator2": "entropy",
+        "IInt8EntropyCalibrator": "entropy",
+        "IInt8MinMaxCalibrator": "minmax",
+        "IInt8LegacyCalibrator": "percentile",
     }
     return methods[one_of(*methods)(text)]
 

@@ -1,0 +1,33 @@
+"""Checks on the files that a command will write."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensorkiln.errors import Error
+
+
+def check_destinations(
+    args: Namespace, *paths: str | None, sources: Iterable[str] = (), may_replace_model: bool = False
+) -> None:
+    """Fails before the work is done, and never lets an output replace an input or another output."""
+    read = [args.data_loader_script, args.against, args.weights, args.calibration_cache, *args.custom_ops]
+    read += [*args.load_inputs, *args.load_outputs, *sources, None if may_replace_model else args.model]
+    taken = {os.path.realpath(path) for path in read if path}
+    # A plan or a timing cache may be written back over itself, but nothing else may replace it.
+    rewritten = [
+        (args.save_precision_plan, args.precision_plan),
+        (args.save_timing_cache, args.load_timing_cache),
+    ]
+    kept = {os.path.realpath(old) for _, old in rewritten if old}
+    for path, old in (*rewritten, *((path, None) for path in paths)):
+        if path is None:
+            continue
+        if not Path(path).parent.is_dir():
+            raise Error(f"cannot write {path}: there is no folder {Path(path).parent}")
+        if os.path.realpath(path) in taken | (kept - {old and os.path.realpath(old)}):
+            raise Error(
+                f"cannot write {path}: it is an input or another output of this command\nChoose another name."
+            )
+        taken.add(os.path.realpath(path))
