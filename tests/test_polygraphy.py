@@ -18,7 +18,8 @@ import tensorkiln as tk
 from tensorkiln.data.polygraphy import load_runs
 from tensorkiln.data.stored import stored_inputs
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+# Polygraphy divides by zero in its statistics.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
 
 AWKWARD = {"x": "in:0", "ids": "/a/b,c[0]", "y": "head::out[1],2"}
 MODEL = model(
@@ -172,7 +173,6 @@ def _pairs():
         "--postprocess top-2,axis=0",
     ],
 )
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_same_tensors_pass(command, polygraphy, flags):
     pairs = {name: pair for name, pair in _pairs().items() if "top" not in flags or name.startswith("noise")}
     if any(word in flags for word in ("quantile", "l2", "snr", "metrics")):

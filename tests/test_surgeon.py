@@ -198,6 +198,17 @@ def test_weights_of_every_type_are_written_as_they_were(edited):
     assert sorted(found) == sorted(expected)
 
 
+def test_halving_leaves_sizes_and_integer_sums_exact(edited):
+    text = """(float[N] x, uint8[1,64] bytes) => (float[N] y, int64[1] half, float[1,1] total) {
+        y = Relu(x) n = Shape(y) real = Cast<to=1>(n) share = Mul(real, ratio) half = Cast<to=7>(share)
+        sum = MatMulInteger(bytes, w) wide = Cast<to=1>(sum) total = Mul(wide, ratio)
+    }"""
+    proto = model(text, ratio=0.5, w=np.full((64, 1), 255, np.uint8))
+    result = edited("convert", proto, "--fp-to-fp16")
+    feeds = {"x": np.ones(4102, np.float32), "bytes": np.full((1, 64), 255, np.uint8)}
+    assert_close(tk.build(result, "cpu").run(feeds), witness(proto, feeds), 0)
+
+
 def test_halving_clamps_and_keeps_the_ends(edited, command):
     proto = model(
         "(float[N,8] x) => (float[N,8] y) { h = MatMul(x, w) y = Min(h, huge) }", w=(8, 8), huge=1e30

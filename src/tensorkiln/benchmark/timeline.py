@@ -52,7 +52,8 @@ class Timeline:
 
     @property
     def latencies(self) -> Array:
-        return np.sum([self.spent(phase) for phase in PHASES[1:]], axis=0)  # type: ignore[no-any-return]
+        total: Array = self.spent("H2d") + self.spent("Compute") + self.spent("D2h")
+        return total
 
     @property
     def wall_time(self) -> float:

@@ -11,6 +11,18 @@ from tensorkiln.surgeon import shapes
 from tensorkiln.surgeon.edits import clean
 
 _SINGLE, _HALF = onnx_ir.DataType.FLOAT, onnx_ir.DataType.FLOAT16
+#: Sizes and sums of integers are too large for float16 to hold exactly, and quantisation scales too small.
+_EXACT = ("Shape", "Size", "MatMulInteger", "ConvInteger", "DynamicQuantizeLinear")
+
+
+def _exact_nodes(graph: onnx_ir.Graph) -> set[onnx_ir.Node]:
+    """Those that work only on such numbers and on constants. The graph is in order."""
+    found: set[onnx_ir.Node] = set()
+    for node in graph:
+        makers = [x.producer() for x in node.inputs if x and not x.is_initializer()]
+        if node.op_type in _EXACT or (makers and found.issuperset(makers)):
+            found.add(node)
+    return found
 
 
 def _parameters(node: onnx_ir.Node, opset: int) -> tuple[list[bool], list[bool]]:
@@ -65,7 +77,8 @@ def halve(model: onnx_ir.Model) -> list[str]:
     shapes.infer(model)
     graph, clamped = model.graph, []
     tensors = {name: tensor for name, tensor, _ in constants_of(model)}
-    plans = [(node, *_parameters(node, model.opset_imports.get("", 1))) for node in graph]
+    exact, opset = _exact_nodes(graph), model.opset_imports.get("", 1)
+    plans = [(node, *_parameters(node, opset)) for node in graph if node not in exact]
     halves: dict[onnx_ir.Value, onnx_ir.Value] = {}
 
     def half_of(value: onnx_ir.Value) -> onnx_ir.Value:
