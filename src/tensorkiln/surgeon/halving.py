@@ -11,6 +11,18 @@ from tensorkiln.surgeon import shapes
 from tensorkiln.surgeon.edits import clean
 
 _SINGLE, _HALF = onnx_ir.DataType.FLOAT, onnx_ir.DataType.FLOAT16
+#: Sizes and sums of integers are too large for float16 to hold exactly, and quantisation scales too small.
+_EXACT = ("Shape", "Size", "MatMulInteger", "ConvInteger", "DynamicQuantizeLinear")
+
+
+def _exact_nodes(graph: onnx_ir.Graph) -> set[onnx_ir.Node]:
+    """Those that work only on such numbers and on constants. The graph is in order."""
+    found: set[onnx_ir.Node] = set()
+    for node in graph:
+        makers = [x.producer() for x in node.inputs if x and not x.is_initializer()]
+        if node.op_type in _EXACT or (makers and found.issuperset(makers)):
+            found.add(node)
+    return found
 
 
 def _parameters(node: onnx_ir.Node, opset: int) -> tuple[list[bool], list[bool]]:
@@ -23,6 +35,7 @@ def _parameters(node: onnx_ir.Node, opset: int) -> tuple[list[bool], list[bool]]
     if (
         node.domain
         or has_body
+        or node.attributes.get_string("reduction", "none") != "none"  # It would add up in float16.
         or not onnx.defs.has(node.op_type, opset)
         or any(x.dtype is None for x in (*node.inputs, *node.outputs) if x and x.name)
     ):
@@ -44,18 +57,19 @@ def _parameters(node: onnx_ir.Node, opset: int) -> tuple[list[bool], list[bool]]
         kinds(list(node.inputs), list(schema.inputs)),
         kinds(list(node.outputs), list(schema.outputs)),
     )
-    # An output whose type comes from an attribute stays, and so does a node that ties a float to a sequence.
+    # The floats in a sequence stay, and so must those that are tied to them.
     if any(
         x and isinstance(x.type, onnx_ir.SequenceType | onnx_ir.OptionalType)
         for x in (*node.inputs, *node.outputs)
     ):
         return never
+    # An output whose type comes from an attribute does not follow its inputs.
     if any(kind and kind not in inputs for kind in outputs) and node.op_type != "Cast":
         return never
     return [kind is not None for kind in inputs], [kind is not None and kind in inputs for kind in outputs]
 
 
-def halved(model: onnx_ir.Model) -> tuple[onnx_ir.Model, list[str]]:
+def halve(model: onnx_ir.Model) -> list[str]:
     """Changes the model, and names the constants that it had to clamp. Inputs, outputs, the insides of branches
     and loops, and operators that have no float16 keep float32, behind casts."""
     onnx_ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -63,7 +77,8 @@ def halved(model: onnx_ir.Model) -> tuple[onnx_ir.Model, list[str]]:
     shapes.infer(model)
     graph, clamped = model.graph, []
     tensors = {name: tensor for name, tensor, _ in constants_of(model)}
-    plans = [(node, *_parameters(node, model.opset_imports.get("", 1))) for node in graph]
+    exact, opset = _exact_nodes(graph), model.opset_imports.get("", 1)
+    plans = [(node, *_parameters(node, opset)) for node in graph if node not in exact]
     halves: dict[onnx_ir.Value, onnx_ir.Value] = {}
 
     def half_of(value: onnx_ir.Value) -> onnx_ir.Value:
@@ -102,4 +117,4 @@ def halved(model: onnx_ir.Model) -> tuple[onnx_ir.Model, list[str]]:
     for single, half in halves.items():
         if not single.uses() and not single.is_graph_output() and not single.is_graph_input() and half.graph:
             half.name = single.name
-    return model, clamped
+    return clamped
