@@ -80,3 +80,32 @@ def test_pytorchs_tensors_stay_on_the_gpu_and_on_their_stream():
     engine.refit({"w": weight})
     weight.zero_()
     np.testing.assert_array_equal(engine.run(FEEDS)["y"], np.maximum(FEEDS["x"], 0))
+
+
+@pytest.mark.device
+def test_a_repeated_call_sees_new_contents_weights_and_bad_indices():
+    torch = pytest.importorskip("torch")
+    proto = model("(int64[3] ids) => (float[3,4] y) { y = Gather(table, ids) }", table=(5, 4))
+    engine, table = tk.build(proto, "cuda", refittable=True), np.arange(20, dtype=np.float32).reshape(5, 4)
+    ids, y = torch.zeros(3, dtype=torch.int64, device="cuda"), torch.empty(3, 4, device="cuda")
+    engine.run({"ids": ids}, {"y": y})
+    engine.refit({"table": table})
+    fresh = []
+    for row in (1, 4, 2):
+        assert engine.run({"ids": ids.fill_(row)}, {"y": y})["y"] is y
+        np.testing.assert_array_equal(y.cpu(), table[[row] * 3])
+        fresh.append(engine.run({"ids": ids})["y"])
+    assert [np.asarray(each)[0, 0] for each in fresh] == [4, 16, 8]
+    with pytest.raises(tk.Error, match="index 5 is out of range"):
+        engine.run({"ids": ids.fill_(5)}, {"y": y})
+    with pytest.raises(tk.Error, match="float32"):
+        engine.run({"ids": ids.fill_(0)}, {"y": y.view(torch.int32)})
+
+
+@pytest.mark.device
+def test_large_inputs_are_sent_in_pieces():
+    proto = model("(float[n] a, float[1] b, float[n] c) => (float[n] y) { s = Add(a, b) y = Sub(s, c) }")
+    engine = tk.build(proto, "cuda")
+    for size in (2**17 - 1, 2**17, 2**20 + 3):
+        feeds = random_feeds(proto, n=size)
+        np.testing.assert_array_equal(engine.run(feeds)["y"], feeds["a"] + feeds["b"] - feeds["c"])

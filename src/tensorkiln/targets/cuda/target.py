@@ -88,7 +88,7 @@ class Cuda:
             packing, packed = tabulate(stage, stage.b, axes)
             before, stage = self.candidates(packing, sizes)[0], replace(stage, b=packed)
         has_tiles = stage.dtype == F32 or (stage.a.dtype == I8 and "int8" in self.abilities.speeds)
-        products: list[Tiles | Streamed] = (
+        products: list[Tiles | Streamed | None] = (
             list(Tiles.candidates(stage, self.gpu, sizes, wide)) if has_tiles else []
         )
         if Streamed.suits(stage, self.gpu):

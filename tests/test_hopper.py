@@ -1,0 +1,92 @@
+"""The Gluon kernels: each kind of tile compiles, and on an H100 gives the right answer at ragged and dynamic sizes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from support import error_of, graph_of, model, random_feeds
+
+from tensorkiln.building import Build
+from tensorkiln.config import BuildConfig
+from tensorkiln.ir.stage import Contraction
+from tensorkiln.targets.cuda.hardware import Hardware
+from tensorkiln.targets.cuda.streaming import Streamed
+from tensorkiln.targets.cuda.target import Cuda
+
+# Every size is ragged, and the result is read twice, by a product and by a sum.
+MLP = model(
+    """(float[n,r,72] x) => (float[n,r,200] y) {
+    a = MatMul(x, u) b = Add(a, c) h = Relu(b) d = MatMul(h, v) y = Add(d, h) }""",
+    u=(72, 200),
+    c=(200,),
+    v=(200, 200),
+)
+CNN = model(
+    """(float[n,3,r,r] x) => (float[n,40,h,w] y) {
+    a = Conv<pads=[3,3,3,3], strides=[2,2]>(x, u, c) b = Relu(a) d = Conv<pads=[1,1,1,1]>(b, v, c) y = Add(d, b) }""",
+    u=(40, 3, 7, 7),
+    c=(40,),
+    v=(40, 40, 3, 3),
+)
+#: Rows, columns, warps, stages of each operand (None for all), and blocks.
+TILES = {
+    "transposed": (16, 64, 4, 3, None, 0),
+    "transposed by 8 warps": (32, 64, 8, None, None, 0),
+    "narrow": (64, 16, 4, 3, 4, 0),
+    "two panels": (64, 48, 4, 3, 3, 0),
+    "columns split between warps": (64, 96, 8, None, None, 0),
+    "large": (128, 192, 8, 3, 3, 0),
+    "persistent": (128, 256, 8, 3, 3, 5),
+    "persistent with its weights": (128, 64, 4, 3, None, 4),
+}
+
+
+@dataclass(frozen=True)
+class OneTile(Cuda):
+    tile: tuple = ()
+
+    def candidates(self, stage, sizes, wide=False):
+        field = super().candidates(stage, sizes, wide)
+        if not isinstance(stage, Contraction):
+            return field[:1]
+        *before, product = next(each for each in field if getattr(each[-1].tactic, "parts", 0) == 1)
+        assert Streamed.suits(stage := product.stage, self.gpu)
+        (m, n, warps, *stages, blocks), k = self.tile, 64 // stage.a.dtype.itemsize
+        steps = stage.tap.extent * -(-stage.k.extent // k)
+        rings = [each if blocks and each else min(each or steps, steps) for each in stages]
+        return [(*before, replace(product, tactic=Streamed(m, n, k, 1, warps, *rings, blocks)))]
+
+
+def built(proto, tile, precision, device=None):
+    target = OneTile(Hardware(90, 227 * 1024, 132), device, TILES[tile])
+    data = [random_feeds(proto, seed, n=2, r=45) for seed in range(3)] if precision == "int8" else None
+    return Build(
+        graph_of(proto), target, BuildConfig.parse(None, precision, None, max_error=1.0), data
+    ).engine
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", TILES)
+def test_each_kind_of_tile_compiles(tile):
+    steps = built(CNN if "persistent" in tile else MLP, tile, "fp16").program.plan.steps
+    assert sum(step.tactic.startswith("Streamed") for step in steps) == 2
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("tile", TILES)
+@pytest.mark.parametrize(
+    ("proto", "precision", "limit"),
+    [(MLP, "fp16", 2e-3), (CNN, "bf16", 1e-2), (MLP, "int8", 4e-2)],
+    ids=["fp16", "bf16", "int8"],
+)
+def test_each_kind_of_tile_is_right_whatever_its_memory_held(proto, precision, limit, tile):
+    if (present := Cuda.named(None)).gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    engine = built(proto, tile, precision, present.device)
+    for sizes in ({"n": 1, "r": 1}, {"n": 2, "r": 45}, {"n": 9, "r": 131}):
+        feeds = random_feeds(proto, **sizes)
+        assert error_of(engine, proto, feeds) < limit
+        first, ((number, _, bound),) = engine.run(feeds)["y"], engine.trace(feeds)
+        for byte in (0xFF, 0x7B):
+            engine.context.fill(number, bound, byte)
+            np.testing.assert_array_equal(engine.run(feeds)["y"], first)
