@@ -1,21 +1,23 @@
 """Times tensorkiln beside its peers on the reference models, in one process, and checks every output.
 
     python benchmarks/compare.py --target cpu            # ONNX Runtime and OpenVINO, FP32
-    python benchmarks/compare.py --target cuda --seeded  # torch.compile in a CUDA graph, FP16
+    python benchmarks/compare.py --target cuda --seeded  # torch.compile, and TensorRT if it is there; FP16
     python benchmarks/compare.py --peers onnxruntime -- MODEL.onnx  # any model, on the inputs in MODEL.npz
 
 Engines take turns in many short rounds, so that a busy moment touches all of them. The ratio is the peer's
 median over ours: above 1, we are faster.
 """
 
-import argparse
+import importlib.util
 import itertools
 import os
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import kernels
 import models
 import numpy as np
 
@@ -41,7 +43,7 @@ def on_the_host(call):
     return np.array(call()), timer
 
 
-def ours(name, path, feeds, args):
+def ours(name, path, feeds, args, precision=None):
     start = time.perf_counter()
     shapes = {key: array.shape for key, array in feeds.items()}
     if (second := Path(path).with_suffix(".2.npz")).exists():
@@ -50,11 +52,20 @@ def ours(name, path, feeds, args):
         shapes = {
             k: (tuple(map(min, s, others[k])), s, tuple(map(max, s, others[k]))) for k, s in shapes.items()
         }
-    engine = tk.build(path, args.target, "fp16" if args.target == "cuda" else "fp32", shapes)
-    print(f"{name}: built for {engine.target} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    data = (
+        [models.sample_inputs(name, args.batch, args.length, seed) for seed in (1, 2)] if precision else None
+    )
+    precision = precision or ("fp16" if args.target == "cuda" else "fp32")
+    engine = tk.build(path, args.target, precision, shapes, data=data, optimization_level=args.level)
+    took = time.perf_counter() - start
+    print(
+        f"{name}: built for {engine.target} in {took:.1f} s, {engine.precision_plan.summary}", file=sys.stderr
+    )
     output, timer = on_the_host(lambda: next(iter(engine.run(feeds).values())))
     if args.target == "cuda":
         (run,) = engine.trace(feeds)
+        if args.kernels and not data:
+            kernels.table(name, engine)
         return output, lambda count: engine.context.time(*run, count)
     return output, timer
 
@@ -104,8 +115,48 @@ def torch_compile(name, path, feeds, args):
             compiled(*inputs)
         with torch.cuda.graph(graph):
             output = compiled(*inputs)
+    return replayed(graph, output, (compiled, inputs))
 
-    def timer(count, alive=(compiled, inputs, output)):
+
+def tensorrt(name, path, feeds, args):
+    """In FP16 and in a CUDA graph. TensorRT 11 has no flag for that, and so needs a model that is FP16 already."""
+    import tensorrt as trt
+    import torch
+
+    builder = trt.Builder(logger := trt.Logger(trt.Logger.ERROR))
+    network, config, profile = (
+        builder.create_network(0),
+        builder.create_builder_config(),
+        builder.create_optimization_profile(),
+    )
+    if not trt.OnnxParser(network, logger).parse_from_file(path):
+        sys.exit(f"{name}: TensorRT cannot parse it")
+    config.set_flag(trt.BuilderFlag.FP16)
+    for key, array in feeds.items():
+        profile.set_shape(key, *[array.shape] * 3)
+    config.add_optimization_profile(profile)
+    engine = (runtime := trt.Runtime(logger)).deserialize_cuda_engine(
+        builder.build_serialized_network(network, config)
+    )
+    context, graph = engine.create_execution_context(), torch.cuda.CUDAGraph()
+    buffers = {key: torch.from_numpy(array).cuda() for key, array in feeds.items()}
+    for key, array in feeds.items():
+        context.set_input_shape(key, array.shape)
+    first = engine.get_tensor_name(len(feeds))
+    buffers[first] = torch.empty(tuple(context.get_tensor_shape(first)), device="cuda")
+    for key, buffer in buffers.items():
+        context.set_tensor_address(key, buffer.data_ptr())
+    context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    with torch.cuda.graph(graph):
+        context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    return replayed(graph, buffers[first], (runtime, engine, context, buffers))
+
+
+def replayed(graph, output, alive):
+    """(output, timer) for one of PyTorch's CUDA graphs."""
+    import torch
+
+    def timer(count, alive=(alive, output)):
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         for event in events:
             graph.replay()
@@ -118,21 +169,25 @@ def torch_compile(name, path, feeds, args):
 
 
 def compare(name, peers, args):
-    if name in models.NAMES:
-        path, feeds = args.folder / f"{name}.onnx", models.sample_inputs(name, args.batch, args.length)
-        if not path.exists():
-            models.export(name, args.folder, args.seeded, "torchscript")
+    if name in (*models.NAMES, *models.OTHERS):
+        path, feeds = models.path(name, args), models.sample_inputs(name, args.batch, args.length)
     else:
         path = Path(name)
         name, feeds = path.stem, dict(np.load(path.with_suffix(".npz")))
-    truth = next(iter(truths(import_model(read_model(path)), feeds).values()))
-    engines = {maker.__name__: maker(name, str(path), feeds, args) for maker in (ours, *peers)}
+    engines = {"ours": ours(name, str(path), feeds, args)}
+    engines |= {each: ours(name, str(path), feeds, args, each) for each in args.precisions}
+    own = list(engines)
+    # The oracle is slow at a large batch, so it runs while the peers compile.
+    with ThreadPoolExecutor(1) as pool:
+        oracle = pool.submit(lambda: truths(import_model(read_model(path)), feeds))
+        engines |= {maker.__name__: maker(name, str(path), feeds, args) for maker in peers}
+    truth, limit = next(iter(oracle.result().values())), 0.02 if args.target == "cuda" else None
     verdicts = {
-        key: judge(key, output, truth, 0.02 if args.target == "cuda" else None)
-        for key, (output, _) in engines.items()
+        key: judge(key, y, truth, 0.05 if key in args.precisions else limit)
+        for key, (y, _) in engines.items()
     }
-    if not verdicts["ours"].passed:
-        sys.exit(f"{name}: our output is wrong: {verdicts['ours']}")
+    for key in (key for key in own if not verdicts[key].passed):
+        sys.exit(f"{name}: our output is wrong: {verdicts[key]}")
     seconds = {key: [] for key in engines}
     for _ in range(args.rounds):
         for key, (_, timer) in engines.items():
@@ -148,13 +203,13 @@ def compare(name, peers, args):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "names", nargs="*", default=models.NAMES, metavar="NAME", help=", ".join(models.NAMES)
-    )
+    parser = models.parser(__doc__)
     parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--seeded", action="store_true", help="seeded weights, which need no download")
-    parser.add_argument("--folder", type=Path, help="where the models are kept")
+    parser.add_argument(
+        "--precisions", nargs="+", default=[], choices=["int8", "fp8"], help="further engines of ours"
+    )
+    parser.add_argument("--level", type=int, default=3, help="our optimization level")
+    parser.add_argument("--kernels", action="store_true", help="also print the table of kernels.py")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=20)
@@ -163,16 +218,21 @@ def main():
     )
     parser.add_argument("--peers", nargs="+", default=["onnxruntime", "openvino"], help="on the CPU")
     args = parser.parse_args()
-    args.folder = args.folder or models.FOLDER / ("seeded" if args.seeded else "")
-    args.folder.mkdir(parents=True, exist_ok=True)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     on_cpu = [peer for peer in (onnxruntime, openvino) if peer.__name__ in args.peers]
-    peers = [torch_compile] if args.target == "cuda" else on_cpu
+    on_gpu = [torch_compile, *[tensorrt] * bool(importlib.util.find_spec("tensorrt"))]
+    peers = on_gpu if args.target == "cuda" else on_cpu
     names = [peer.__name__ for peer in peers]
-    print("|", " | ".join(["ms (error)", "tensorkiln", *names, *(f"ratio to {name}" for name in names)]), "|")
+    print(
+        "|",
+        " | ".join(
+            ["ms (error)", "tensorkiln", *args.precisions, *names, *(f"ratio to {name}" for name in names)]
+        ),
+        "|",
+    )
     ratios = [compare(name, peers, args) for name in args.names]
     means = (f"{statistics.geometric_mean(column):.2f}x" for column in zip(*ratios))
-    print("|", " | ".join(["geometric mean", *[""] * (1 + len(peers)), *means]), "|")
+    print("|", " | ".join(["geometric mean", *[""] * (1 + len(args.precisions) + len(peers)), *means]), "|")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 
 NAMES = ("resnet50", "mobilenetv2", "minilm", "bert", "vit")
+#: Of other families, by their names in timm. No tactic was chosen with these in view.
+OTHERS = {"efficientnet_b0": {}, "convnext_tiny": {"ls_init_value": 0.3}, "swin_tiny_patch4_window7_224": {}}
 FOLDER = Path(__file__).parent / "models"
 TEXT = ("minilm", "bert")
 
@@ -46,6 +48,10 @@ def torch_model(name, seeded):
         import timm
 
         model = timm.create_model("resnet50.a1_in1k", pretrained=not seeded)
+    elif name in OTHERS:
+        import timm
+
+        model, seeded = timm.create_model(name, **OTHERS[name]), True
     elif name == "mobilenetv2":
         import torchvision
 
@@ -99,7 +105,8 @@ def enliven(model, name):
                 module.bias.normal_(0, 0.1)
             elif isinstance(module, torch.nn.Linear):
                 module.weight.normal_(0, 0.8 * module.in_features**-0.5)
-                module.bias.normal_(0, 0.1)
+                if module.bias is not None:
+                    module.bias.normal_(0, 0.1)
         if batch_norms:
             model.train()(torch.from_numpy(sample_inputs(name, batch=8, seed=1)["image"]))
 
@@ -132,7 +139,7 @@ def export(name, folder, seeded, exporter):
     if exporter == "dynamo":
         options = {"dynamo": True, "external_data": False, "verbose": False}
         shapes = tuple(axes for _ in inputs)
-        options["dynamic_shapes"] = shapes if name in ("resnet50", "mobilenetv2") else (shapes,)
+        options["dynamic_shapes"] = shapes if name not in (*TEXT, "vit") else (shapes,)
     else:
         options = {"dynamo": False, "opset_version": 17, "dynamic_axes": dict.fromkeys(inputs, axes)}
     example = tuple(map(torch.from_numpy, sample_inputs(name, batch=2).values()))
@@ -140,13 +147,29 @@ def export(name, folder, seeded, exporter):
     torch.onnx.export(model, example, path, input_names=list(inputs), output_names=["output"], **options)
 
 
+def parser(description):
+    """With the arguments that choose the models."""
+    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    made.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=", ".join([*NAMES, *OTHERS]))
+    made.add_argument("--seeded", action="store_true", help="seeded weights, which need no download")
+    made.add_argument("--folder", type=Path, help="where the models are kept")
+    return made
+
+
+def path(name, args):
+    """It is exported if it is not there."""
+    folder = args.folder or FOLDER / ("seeded" if args.seeded else "")
+    if not (folder / f"{name}.onnx").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        export(name, folder, args.seeded, "torchscript")
+    return folder / f"{name}.onnx"
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=NAMES, metavar="NAME", help=", ".join(NAMES))
-    parser.add_argument("--seeded", action="store_true")
-    parser.add_argument("--exporter", choices=["torchscript", "dynamo"], default="torchscript")
-    parser.add_argument("--folder", type=Path, default=FOLDER)
-    args = parser.parse_args()
+    own = parser(__doc__)
+    own.add_argument("--exporter", choices=["torchscript", "dynamo"], default="torchscript")
+    args = own.parse_args()
+    args.folder = args.folder or FOLDER
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.names:
         export(name, args.folder, args.seeded, args.exporter)

@@ -126,6 +126,11 @@ def _prepare():
     for name in ("tanh", "rint", "pow", "fmod", *LIBRARY):
         setattr(libdevice, name, functools.partial(elementwise, getattr(np, name)))
 
+    # Nor has it inline assembly.
+    from tensorkiln.targets.cuda import kernels
+
+    kernels.flushed_exp2 = functools.partial(elementwise, np.exp2)
+
     # Its scalars are arrays of one element, which NumPy 2.4 refuses to use as loop bounds.
     patch_tensor = interpreter._patch_lang_tensor
 

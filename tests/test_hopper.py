@@ -8,7 +8,6 @@ from support import error_of, graph_of, model, random_feeds
 
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
-from tensorkiln.ir.stage import Contraction
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.streaming import Streamed
 from tensorkiln.targets.cuda.target import Cuda
@@ -31,12 +30,12 @@ CNN = model(
 #: Rows, columns, warps, stages of each operand (None for all), and blocks.
 TILES = {
     "transposed": (16, 64, 4, 3, None, 0),
-    "transposed by 8 warps": (32, 64, 8, None, None, 0),
     "narrow": (64, 16, 4, 3, 4, 0),
     "two panels": (64, 48, 4, 3, 3, 0),
-    "columns split between warps": (64, 96, 8, None, None, 0),
+    "all in flight": (64, 96, 4, None, None, 0),
     "large": (128, 192, 8, 3, 3, 0),
-    "persistent": (128, 256, 8, 3, 3, 5),
+    "persistent": (128, 160, 8, 3, 3, 5),
+    "persistent and transposed": (32, 64, 4, 4, 4, 3),
     "persistent with its weights": (128, 64, 4, 3, None, 4),
 }
 
@@ -47,10 +46,12 @@ class OneTile(Cuda):
 
     def candidates(self, stage, sizes, wide=False):
         field = super().candidates(stage, sizes, wide)
-        if not isinstance(stage, Contraction):
+        products = (
+            each for each in field if isinstance(each[-1].tactic, Streamed) and each[-1].tactic.parts == 1
+        )
+        if not (chosen := next(products, None)):
             return field[:1]
-        *before, product = next(each for each in field if getattr(each[-1].tactic, "parts", 0) == 1)
-        assert Streamed.suits(stage := product.stage, self.gpu)
+        *before, product = chosen
         (m, n, warps, *stages, blocks), k = self.tile, 64 // stage.a.dtype.itemsize
         steps = stage.tap.extent * -(-stage.k.extent // k)
         rings = [each if blocks and each else min(each or steps, steps) for each in stages]
@@ -83,6 +84,10 @@ def test_each_kind_of_tile_is_right_whatever_its_memory_held(proto, precision, l
     if (present := Cuda.named(None)).gpu.capability != 90:
         pytest.skip("needs Hopper")
     engine = built(proto, tile, precision, present.device)
+    assert any(
+        step.tactic.startswith("Streamed") and step.precision.startswith(precision)
+        for step in engine.program.plan.steps
+    )
     for sizes in ({"n": 1, "r": 1}, {"n": 2, "r": 45}, {"n": 9, "r": 131}):
         feeds = random_feeds(proto, **sizes)
         assert error_of(engine, proto, feeds) < limit

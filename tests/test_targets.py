@@ -2,15 +2,19 @@
 
 import pytest
 from cases import CASES, STRAIGHT
-from interpreter import InterpretedCuda, interpreted
-from support import assert_close, compiled, graph_of, witness
+from interpreter import InterpretedCuda, in_the_interpreter, interpreted
+from support import assert_close, compiled, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
 from tensorkiln.ir.reference import evaluate
+from tensorkiln.ir.stage import Loops
 from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.runtime import host
+from tensorkiln.targets.base import Launch
 from tensorkiln.targets.choice import choose_target
 from tensorkiln.targets.cpu.target import Cpu
+from tensorkiln.targets.cuda.loops import Rows
+from tensorkiln.targets.cuda.windows import stacked_windows
 
 every_case = pytest.mark.parametrize("name", CASES)
 products = pytest.mark.parametrize(
@@ -96,3 +100,26 @@ def test_other_types_on_the_device(name, precision):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_cuda_on_the_device(name, precision):
     check(compiled(CASES[name].proto, choose_target("cuda"), precision).run, name, precision)
+
+
+class StackedCuda(InterpretedCuda):
+    def candidates(self, stage, sizes, wide=False):
+        stacked = list(stacked_windows(stage)) if isinstance(stage, Loops) else []
+        return [(Launch(stacked[-1], Rows(64, 1, 1)),)] if stacked else super().candidates(stage, sizes, wide)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Conv<group=8, pads=[1,1,1,1]>(x, w)",
+        "Conv<group=8, pads=[0,2,1,1], strides=[2,1], dilations=[1,2]>(x, w)",
+        "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(x)",
+        "AveragePool<kernel_shape=[2,3], pads=[1,1,0,1]>(x)",
+    ],
+)
+def test_cuda_windows_with_several_results_to_a_thread(node):
+    proto = model(f"(float[n,8,12,7] x) => (float[n,8,a,b] y) {{ p = {node} y = Tanh(p) }}", w=(8, 1, 3, 3))
+    target, feeds = StackedCuda(), random_feeds(proto, n=3)
+    engine = in_the_interpreter(compiled(proto, target), target)
+    assert any(step.tactic == repr(Rows(64, 1, 1)) for step in engine.program.plan.steps)
+    assert_close(engine.run(feeds), witness(proto, feeds))

@@ -202,6 +202,10 @@ class _Binding:
             self.pointed[block] = address
 
 
+def _are_aligned(arrays: Sequence[object]) -> bool:
+    return all(isinstance(x, DeviceArray) and not x.address % _ALIGNMENT for x in arrays)
+
+
 class _CudaContext(Context[_Binding]):
     executor: CudaExecutor
 
@@ -210,6 +214,12 @@ class _CudaContext(Context[_Binding]):
         self._stream, self._memory, self._pinned = Stream(), Memory(0), PinnedMemory(0)
         self.stream = int(self._stream.handle)
         self._uploaded: tuple[_Binding, Sequence[Tensor | None]] | None = None
+        #: The last run, if the graph can be launched for it again as it stands.
+        self._standing: tuple[Placement, _Binding, list[DeviceArray | None]] | None = None
+
+    def unbind(self) -> None:
+        super().unbind()
+        self._standing = None
 
     def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
         plan = self.plan
@@ -289,7 +299,7 @@ class _CudaContext(Context[_Binding]):
         """What a loop's body read in the last trip, and is given again, is still on the device."""
         bound, spans = self.binding(number, sizes), []
         before = self._uploaded[1] if self._uploaded and self._uploaded[0] is bound else None
-        self._uploaded, is_small = None, True
+        self._uploaded, self._standing, is_small = None, None, True
         for position, (block, offset) in bound.inputs.items():
             array, place = inputs[position], self._memory.address + offset
             if not isinstance(array, DeviceArray):
@@ -328,13 +338,23 @@ class _CudaContext(Context[_Binding]):
         stream = placement.stream if placement else self.stream
         with self.executor.device:
             try:
-                bound = self._upload(number, inputs, sizes, stream)
-                outputs = self._destinations(bound, placement, stream)
+                if self._standing and self._standing[0] is placement:
+                    _, bound, outputs = self._standing
+                else:
+                    bound = self._upload(number, inputs, sizes, stream)
+                    outputs = self._destinations(bound, placement, stream)
+                    if (
+                        placement
+                        and placement.is_standing
+                        and _are_aligned([*inputs, *placement.into[len(bound.checks) :]])
+                    ):
+                        self._standing = placement, bound, outputs
                 bound.graph.launch(stream)
                 spans = [
                     (offset, staged.nbytes) for y, (_, offset, staged) in zip(outputs, bound.results) if not y
                 ]
-                self._exchange(spans, len(outputs), False, stream)
+                if spans:
+                    self._exchange(spans, len(outputs), False, stream)
             finally:
                 call(driver.cuStreamSynchronize, stream)
         self._uploaded = (bound, inputs)

@@ -202,7 +202,7 @@ def _checked_run(
         call.run(context, engine.output_names) if call else _through_the_host(engine, feeds, buffers, stream)
     )
     if call and key and all(results[name] is y for name, y in buffers.items()):
-        placement = call.placement._replace(into=_unowned(call.placement.into))
+        placement = call.placement._replace(into=_unowned(call.placement.into), is_standing=True)
         remember(context.calls, key, call._replace(inputs=_unowned(call.inputs), placement=placement))
     for name, y in buffers.items():
         if name in results:

@@ -33,11 +33,15 @@ def remember(cache: dict[K, B], key: K, value: B) -> B:
 
 
 class Placement(NamedTuple):
-    """Where a run's results go: `into` given arrays, and the others to new ones, on the device or the host."""
+    """Where a run's results go: `into` given arrays, and the others to new ones, on the device or the host.
+
+    One that `is_standing` always comes with the same inputs.
+    """
 
     into: Sequence[Any]
     on_device: bool
     stream: int | None
+    is_standing: bool = False
 
 
 def _first_raised(flags: Array) -> int | None:

@@ -44,8 +44,8 @@ _EFFORTS = (
     _Effort(None, 6, 12, 2),
     _Effort(None, 10, 32, 3),
 )
-#: A run is rehearsed if it has this many kernels and they take at most this many seconds each, on average.
-_REHEARSED, _LONGEST_REHEARSED = range(3, 1000), 15e-6
+#: A run is rehearsed if it has this many kernels, and they take at most this many seconds.
+_REHEARSED, _LONGEST_REHEARSED = range(3, 1000), 5e-3
 #: A kernel whose buffers have more elements than this is not timed, which bounds the memory of a build.
 _LARGEST_TRIAL = 2**27
 #: After each round, candidates this much slower than the best are dropped.
@@ -151,7 +151,7 @@ class Tuner:
         contests = self.tuning.timings.contests
         own = {k.stage: contests.get(self._key(entries[k.stage]), {"times": {}}) for k in kernels}
         alone = sum(min(own[k.stage]["times"].values(), default=0) for k in kernels)
-        if len(kernels) not in _REHEARSED or alone > _LONGEST_REHEARSED * len(kernels):
+        if len(kernels) not in _REHEARSED or alone > _LONGEST_REHEARSED:
             return {}
         key = digest("rehearsal", [self._key(entries[k.stage]) for k in kernels])
         if not self._recalled(key) and not self.preset:
@@ -303,7 +303,10 @@ def _named(candidate: Candidate) -> str:
 
 
 def _described(candidate: Candidate) -> str:
-    return " then ".join(repr(launch.tactic) for launch in candidate if not launch.static)
+    launches = (launch for launch in candidate if not launch.static)
+    return " then ".join(
+        f"{x.tactic!r} x {len(x.stage.untapped.stores)} stores".removesuffix(" x 1 stores") for x in launches
+    )
 
 
 def _workspace(candidate: Candidate, sizes: Sizes) -> int:

@@ -25,7 +25,8 @@ from tensorkiln.targets.linking import Linker, Placed
 Role = tuple[int, tuple[int, ...]]
 Cast = dict[Stage, Role]
 
-_REPLAYS = 7
+#: A run is timed this often, or less if it is long.
+_REPLAYS, _LONG = 9, 5e-4
 #: A change must gain this much, in seconds and as a share of the run, which is about what timing can tell.
 _LEAST_GAIN, _LEAST_SHARE = 1e-7, 5e-4
 
@@ -59,6 +60,7 @@ class Rehearsal:
         context: Any = executor_for(replace(program, plan=plan)).context()
         context.restrict(lambda step: False)
         context.fill(0, sizes, 0)
+        self._replays = _REPLAYS
         self._time_steps: Callable[..., list[float]] = context.time_steps
 
     def steps(self, cast: Cast) -> list[Step]:
@@ -69,7 +71,7 @@ class Rehearsal:
         ]
 
     def time(self, cast: Cast) -> float:
-        return statistics.median(self._time_steps(0, self.steps(cast), self._sizes, _REPLAYS))
+        return statistics.median(self._time_steps(0, self.steps(cast), self._sizes, self._replays))
 
     def role(self, stage: Stage, number: int, paced_like: Sequence[int] = ()) -> Role:
         usual = [launch.pacing for launch in self._finalists[stage][number] if not launch.static]
@@ -85,13 +87,15 @@ class Rehearsal:
                     if number != cast[stage][0]:
                         yield {stage: self.role(stage, number, cast[stage][1])}
             for stage, flag in ((stage, flag) for stage in cast for flag in Pacing):
-                for place in range(len(cast[stage][1])):
+                # Long kernels hide each other's starts however they are paced.
+                for place in range(len(cast[stage][1]) * (self._replays == _REPLAYS)):
                     number, pacing = cast[stage]
                     yield {stage: (number, tuple(p ^ flag * (n == place) for n, p in enumerate(pacing)))}
 
     def best(self, passes: int, is_right: Callable[[Stage, int], bool]) -> Cast:
         cast = {stage: self.role(stage, 0) for stage in self._stages}
         seconds = self.time(cast)
+        self._replays = _REPLAYS if seconds < _LONG else 3
         for change in self._changes(cast, passes):
             margin = max(_LEAST_GAIN, _LEAST_SHARE * seconds)
             if self.time(cast | change) > seconds - margin:

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tensorkiln.ir import dims
+from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Dim, Sizes
+from tensorkiln.ir.expr import Expr, Substitution
 from tensorkiln.ir.stage import Attention
 from tensorkiln.ir.types import F32
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.tactic import Hooks, loads_in, power_of_two, precision_of
+
+
+def _without_division(score: Expr) -> Expr:
+    """By a constant. Its reciprocal is off by a rounding in float32, which is nothing beside 16-bit operands."""
+    change = Substitution()
+    for node in expr.walk([score]):
+        if (
+            node.op == "div"
+            and node.dtype == F32
+            and node.args[1].op == "const"
+            and 1e-30 < abs(node.args[1].data) < 1e30
+        ):
+            change.nodes[node] = change(node.args[0]) * (1 / node.args[1].data)
+    return change(score)
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,14 @@ class Flash:
                 (16, 256, 4, 1),
                 (64, 256, 4, 1),
             ]
-            many = [(64, 64, 4, 3), (128, 64, 8, 3), (128, 64, 4, 3), (64, 32, 4, 3), (64, 128, 4, 2)]
+            many = [
+                (64, 64, 4, 3),
+                (128, 64, 8, 3),
+                (128, 64, 4, 3),
+                (64, 32, 4, 3),
+                (64, 128, 4, 2),
+                (128, 128, 8, 2),
+            ]
             options = few + many[:1] if heads * queries < 64 * gpu.multiprocessors else many
         # The smallest is there for wide heads on GPUs with little shared memory.
         fitted = (
@@ -49,6 +71,8 @@ class Flash:
     def source(self, stage: Attention, gpu: Hardware) -> Source:
         (head, m, e), key, d = stage.axes, stage.key, stage.depth
         depth, width = (max(power_of_two(dims.resolve(axis.extent)), 16) for axis in (d, e))
+        if stage.q.dtype != F32:
+            stage = replace(stage, score=_without_division(stage.score))
         hooks = Hooks(stage, {m: self.queries, key: self.keys, d: depth, e: width})
         hooks.sizes(dims.ceildiv(m.extent, self.queries), key.extent)
         hooks.operand("LOAD_Q", [head, m, d], stage.q)

@@ -26,11 +26,8 @@ def _in_runs(length: int, run: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _summing(rows: int, columns: int, bits: int, warps: int) -> gl.NVMMADistributedLayout:
-    down = min(warps, rows // 16)
-    return gl.NVMMADistributedLayout(
-        [3, 0], [down, warps // down], [16, columns * down // warps, 256 // bits]
-    )
+def _summing(columns: int, bits: int, warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
@@ -65,7 +62,7 @@ def _rings(G: gl.constexpr) -> gl.tuple:
 def _zeros(WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     """The instruction needs 64 rows. With fewer, the weights are its rows, and the sums are transposed."""
     shape: gl.constexpr = [WIDTH, G.m] if G.m < 64 else [G.m, WIDTH]
-    return gl.zeros(shape, G.sums, _summing(shape[0], shape[1], G.operands.primitive_bitwidth, G.warps))
+    return gl.zeros(shape, G.sums, _summing(shape[1], G.operands.primitive_bitwidth, G.warps))
 
 
 @gluon.jit
@@ -176,6 +173,17 @@ def _loaded(args: gl.tuple, place: gl.tuple, LOAD: gl.constexpr, G: gl.constexpr
 
 
 @gluon.jit
+def _tensors(args: gl.tuple, place: gl.tuple, G: gl.constexpr) -> gl.tuple:
+    """The epilogue's operands that are not weights. With no registers for them, they are only brought into L2."""
+    if not G.loads_early:
+        layout: gl.constexpr = _in_runs(8, 1, G.warps)
+        m = place[2] + gl.arange(0, G.m, gl.SliceLayout(1, layout))
+        n = place[3] + gl.minimum(gl.arange(0, 8, gl.SliceLayout(0, layout)) * 32, G.n - 1)
+        G.PREFETCH(args, place[0], place[1], m[:, None], n[None, :])
+    return _loaded(args, place, G.LOAD_TENSORS, G)
+
+
+@gluon.jit
 def _store_panel(
     args: gl.tuple, sums: gl.tensor, place: gl.tuple, loaded: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr
 ) -> None:
@@ -215,7 +223,7 @@ def streamed(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
     for step in range(_opaque(G.a_stages)):
         _copy_a(args, a, step, place, step, G)
         async_copy.commit_group()
-    tensors, sums = _loaded(args, place, G.LOAD_TENSORS, G), _no_sums(G)
+    tensors, sums = _tensors(args, place, G), _no_sums(G)
     for step in range(_opaque(G.steps)):
         async_copy.wait_group(max(G.a_stages - 2, 0))
         gl.thread_barrier()
@@ -265,7 +273,7 @@ def _consume(
     begin(pacing, True)
     for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
         place = _place(args, task, G)
-        tensors, sums = _loaded(args, place, G.LOAD_TENSORS, G), _no_sums(G)
+        tensors, sums = _tensors(args, place, G), _no_sums(G)
         for step in range(_opaque(G.steps)):
             slot = count % G.a_stages
             mbarrier.wait(full.index(slot), count // G.a_stages % 2)

@@ -4,13 +4,24 @@ constants, and hooks that interpret the tuple.
 Hooks receive indices that broadcast to a block, and mask their own loads and stores.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
 
 @triton.jit
-def _prefetch(start: tl.tensor, nbytes: tl.tensor) -> None:
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def _prefetch_share(start: tl.tensor, nbytes: tl.tensor) -> None:
     """Starts this block's share of some weights on their way into L2."""
     if nbytes > 0:
         share = tl.cdiv(nbytes // 16, tl.num_programs(0)) * 16
@@ -36,8 +47,8 @@ def begin(pacing: tl.tuple, OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         if pacing[4] > 0:
             gdc_launch_dependents()
-        _prefetch(pacing[0], pacing[1])
-        _prefetch(pacing[2], pacing[3])
+        _prefetch_share(pacing[0], pacing[1])
+        _prefetch_share(pacing[2], pacing[3])
         gdc_wait()
         gdc_launch_dependents()
 
@@ -69,6 +80,12 @@ def combine_prod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def combine_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a + b
+
+
+@triton.jit
+def flushed_exp2(x: tl.tensor) -> tl.tensor:
+    """A subnormal result is zero, which saves three instructions of four."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
@@ -135,7 +152,10 @@ def attention(args: tl.tuple, pacing: tl.tuple, G: tl.constexpr) -> None:
         # The peak is subtracted before any scaling, so that a mask of the lowest float cannot overflow.
         # While every score is -inf, subtracting it would make NaN of weights that are zero.
         shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        shares, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+        shares, decay = (
+            flushed_exp2((scores - shift[:, None]) * _LOG2_E),
+            flushed_exp2((peak - shift) * _LOG2_E),
+        )
         total = total * decay + tl.sum(shares, 1)
         sums = tl.dot(shares.to(v.dtype), v, sums * decay[:, None], input_precision=G.precision)
         peak = new_peak

@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, combine_sum
-from tensorkiln.targets.cuda.kernels import begin, floor_divide, raise_flag
+from tensorkiln.targets.cuda.kernels import begin, floor_divide, flushed_exp2, prefetch, raise_flag
 """
 
 
@@ -111,9 +111,10 @@ class TritonSpeller(Speller[str]):
         },
         **{
             name: _form(f"tl.{name}({{}})")
-            for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "floor", "ceil")
+            for name in ("abs", "exp", "log", "erf", "sin", "cos", "floor", "ceil")
         },
         **{name: _form(f"libdevice.{name}({{}})") for name in ("tanh", *LIBRARY)},
+        "exp2": _form("flushed_exp2({})"),
         "shr": _form("{} >> {}"),
         "round": _form("libdevice.rint({})"),
         "pow": _form("libdevice.pow({}, {})"),
@@ -255,6 +256,11 @@ class TritonSpeller(Speller[str]):
         """Starts a load into shared memory, of a whole block with zeros past the extents."""
         address, mask = self._access(node.data, node.indices[0], node.indices[1:], self.points)
         self.hook.write(f"async_copy_global_to_shared({destination}, {address}, {mask or None})")
+
+    def prefetch(self, node: Expr) -> None:
+        address, mask = self._access(node.data, node.indices[0], node.indices[1:], node.free)
+        first = f"args[{self.stage.buffers.index(node.data)}]"
+        self.hook.write(f"prefetch({f'tl.where({mask}, {address}, {first})' if mask else address})")
 
     def operand(self, value: Expr) -> str:
         """`value` as a whole block over this scope's axes, with zeros past their extents."""

@@ -31,7 +31,14 @@ _CROWDED_TILES = (
     *((64, 64, 4, 4), (128, 48, 4, 3), (128, 32, 4, 4), (128, 16, 4, 4)),
 )
 _PERSISTENT_TILES = (
-    *((128, 256, 8, 1), (128, 192, 8, 1), (256, 128, 8, 1), (128, 128, 8, 1), (256, 64, 8, 1)),
+    *(
+        (128, 256, 8, 1),
+        (128, 192, 8, 1),
+        (128, 160, 8, 1),
+        (256, 128, 8, 1),
+        (128, 128, 8, 1),
+        (256, 64, 8, 1),
+    ),
     *((128, 96, 4, 2), (128, 64, 4, 2), (64, 128, 4, 2), (128, 48, 4, 2), (128, 32, 4, 2)),
 )
 
@@ -110,9 +117,21 @@ class Streamed:
         best = sorted(
             dict.fromkeys(cls._small(problem, gpu)), key=lambda x: x._cycles_of_few(stage, problem, gpu)
         )
-        # A second group of warps halves the time to copy and to store, and takes the registers of a neighbour.
-        doubled = [replace(x, warps=8) for x in best[:4] if x.warps == 4 and x.m * x.n >= 2048 and x.n != 48]
-        return [*best[: 4 * more], *doubled[: 2 * more]]
+        # Over many steps, warps of their own for the copies make up for the time that they take to start.
+        steps = [problem.steps(x.k) // x.parts for x in best[: 2 * more]]
+        split = (x._with_copiers(count, problem) for x, count in zip(best, steps) if count >= 6)
+        return list(dict.fromkeys([*best[: 4 * more], *split]))
+
+    def _with_copiers(self, steps: int, problem: _Problem) -> Streamed:
+        blocks = problem.tiles(self.m, self.n) * self.parts
+        if self.b_stages == steps and self.parts == problem.batch == 1:
+            return replace(self, blocks=blocks)
+        stages = (self.a_stages * self.m + self.b_stages * self.n) * 2 // (self.m + self.n)
+        return (
+            replace(self, k=self.k // 2, a_stages=stages, b_stages=stages, blocks=blocks)
+            if problem.k % self.k == 0 and self.k >= 128
+            else self
+        )
 
     @classmethod
     def _small(cls, problem: _Problem, gpu: Hardware) -> Iterator[Streamed]:
@@ -142,7 +161,9 @@ class Streamed:
     def _crowded(cls, problem: _Problem, gpu: Hardware) -> Iterator[Streamed]:
         """Several blocks to a multiprocessor hide each other's first loads and last stores."""
         steps = problem.steps(depth := problem.depth(128))
-        for rows, columns, warps, together in _CROWDED_TILES:
+        for rows, columns, warps, most in _CROWDED_TILES:
+            # Blocks that start early take whatever room is free, so with room to spare they would share it unevenly.
+            together = min(most, -(-problem.tiles(rows, columns) // gpu.multiprocessors))
             stages = min(steps, cls._lines(problem, together, gpu) // (rows + columns), 6)
             if stages >= min(steps, 3) and columns <= max(power_of_two(problem.n), 16):
                 yield cls(rows, columns, depth, 1, warps, stages, stages)
@@ -199,7 +220,7 @@ class Streamed:
     def _keeps_weights(self, stage: Contraction) -> bool:
         has_one_column = (
             bool(self.blocks)
-            and stage.axes[0].extent == 1
+            and stage.axes[0].extent * self.parts == 1
             and dims.mod(self.blocks, self._counts(stage)[1]) == 0
         )
         return has_one_column and self.b_stages == self._steps(stage)
@@ -219,18 +240,16 @@ class Streamed:
         hooks.stores(
             [part_axis(self.parts), batch, m, n], self._loads_early, keeps_weights or not self.blocks
         )
+        hooks.prefetches([part_axis(self.parts), batch, m, n])
         hooks.define("operands", stage.a.dtype)
         hooks.define("sums", stage.dtype)
         first = power_of_two(self.n + 1) // 2
         widths = (first, self.n - first)[: 1 + (self.n > first)]
         # A thread stores 16 bytes at once. More would leave gaps between its neighbours' stores.
         widest = max(store.buffer.dtype.itemsize for store in stage.stores if store.role == "result")
-        across = max(16 * self.warps // self.m, 1)
-        pairs = tuple(
-            max(min(8 // widest, width // (8 * across) if self.m >= 64 else 4), 1) for width in widths
-        )
-        # The blocks that take tiles in turn must all be on the device at once.
-        together = -(-self.blocks // gpu.multiprocessors)
+        pairs = tuple(max(min(8 // widest, width // 8 if self.m >= 64 else 4), 1) for width in widths)
+        # The copying warps hand their registers to the others, so the block's share must be stated.
+        together = 2 if self.warps == 4 else 1
         return hooks.source(
             "hopper.persistent" if self.blocks else "hopper.streamed",
             self.warps,

@@ -7,7 +7,7 @@ from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.narrow import BF16, FP8
-from tensorkiln.ir.stage import Attention, Contraction, Stage, result
+from tensorkiln.ir.stage import Attention, Contraction, Stage, result, stride
 from tensorkiln.ir.types import BOOL, F32, I32, DType
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller, triton_type
@@ -73,6 +73,19 @@ class Hooks:
         scope = self.add(f"LOAD_{name.upper()}", axes)
         scope.hook.write(f"return {', '.join([*map(scope, loads), 'tl.program_id(0)'])},")
         return {load: f"{name}[{number}]" for number, load in enumerate(loads)}
+
+    def prefetches(self, axes: Sequence[Axis]) -> None:
+        """Of what the stores read that is as large as what they write."""
+        scope = self.add("PREFETCH", axes)
+        for load in loads_in(store.value for store in self.stage.stores):
+            if (
+                not load.data.static
+                and len(loads_in([load])) == 1
+                and stride(load.indices[0], axes[-1]) == 1
+                and axes[-2] in load.free
+            ):
+                scope.prefetch(load)
+        scope.hook.write("return")
 
     def stores(self, axes: Sequence[Axis], loads_early: bool, before_the_wait: bool = True) -> None:
         """If there are registers for it, what the stores read is loaded before the anchor is computed."""

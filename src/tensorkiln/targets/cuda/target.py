@@ -11,6 +11,7 @@ import joblib
 
 from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
+from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
 from tensorkiln.ir.types import F32, I8
@@ -32,6 +33,10 @@ from tensorkiln.targets.cuda.hardware import KNOWN, PRODUCTS, Hardware
 from tensorkiln.targets.cuda.loops import Rows
 from tensorkiln.targets.cuda.source import Source, compile_source
 from tensorkiln.targets.cuda.streaming import Streamed
+from tensorkiln.targets.cuda.windows import stacked_windows
+
+#: From this many results on, a window's time is that of its loads, and not of the launch.
+_MANY_RESULTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,12 @@ class Cuda:
             return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
         if isinstance(stage, Loops):
             tactics = dict.fromkeys(Rows.candidates(stage.untapped, self.gpu, sizes))
-            return [(Launch(stage, tactic),) for tactic in tactics]
+            is_large = dims.resolve(dims.product(axis.extent for axis in stage.axes), sizes) >= _MANY_RESULTS
+            stacked = stacked_windows(stage) if is_large and not stage.writes[0].static else ()
+            return [
+                *((Launch(stage, tactic),) for tactic in tactics),
+                *((Launch(each, Rows(rows, 1, 4)),) for each in stacked for rows in (1024, 512)),
+            ]
         assert isinstance(stage, Contraction)
         before: Candidate = ()
         if is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
