@@ -107,6 +107,8 @@ def enliven(model, name):
                 module.weight.normal_(0, 0.8 * module.in_features**-0.5)
                 if module.bias is not None:
                     module.bias.normal_(0, 0.1)
+        for table in (weight for path, weight in model.named_parameters() if path.endswith("bias_table")):
+            table.normal_(0, 1)
         if batch_norms:
             model.train()(torch.from_numpy(sample_inputs(name, batch=8, seed=1)["image"]))
 

@@ -90,12 +90,11 @@ def test_a_repeated_call_sees_new_contents_weights_and_bad_indices():
     ids, y = torch.zeros(3, dtype=torch.int64, device="cuda"), torch.empty(3, 4, device="cuda")
     engine.run({"ids": ids}, {"y": y})
     engine.refit({"table": table})
-    fresh = []
     for row in (1, 4, 2):
         assert engine.run({"ids": ids.fill_(row)}, {"y": y})["y"] is y
         np.testing.assert_array_equal(y.cpu(), table[[row] * 3])
-        fresh.append(engine.run({"ids": ids})["y"])
-    assert [np.asarray(each)[0, 0] for each in fresh] == [4, 16, 8]
+    fresh = [engine.run({"ids": ids.fill_(row)})["y"] for row in (1, 4, 2, 0, 3)]
+    assert [np.asarray(each)[0, 0] for each in fresh] == [4, 16, 8, 0, 12]
     with pytest.raises(tk.Error, match="index 5 is out of range"):
         engine.run({"ids": ids.fill_(5)}, {"y": y})
     with pytest.raises(tk.Error, match="float32"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import error_of, graph_of, model, random_feeds
 
+import tensorkiln as tk
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
 from tensorkiln.targets.cuda.hardware import Hardware
@@ -95,3 +96,16 @@ def test_each_kind_of_tile_is_right_whatever_its_memory_held(proto, precision, l
         for byte in (0xFF, 0x7B):
             engine.context.fill(number, bound, byte)
             np.testing.assert_array_equal(engine.run(feeds)["y"], first)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = InstanceNormalization(x, c, c)",
+        "a = Conv<group=8, pads=[3,3,3,3]>(x, w) m = GlobalAveragePool(a) y = Mul(a, m)",
+    ],
+)
+def test_long_rows_and_wide_windows_on_the_device(nodes):
+    proto = model(f"(float[1,8,120,101] x) => (float[1,8,120,101] y) {{ {nodes} }}", c=(8,), w=(8, 1, 7, 7))
+    assert error_of(tk.build(proto, "cuda"), proto, random_feeds(proto)) < 1e-5

@@ -1,11 +1,14 @@
 """Every case, through the passes and on each target, against ONNX Runtime."""
 
+import numpy as np
 import pytest
 from cases import CASES, STRAIGHT
 from interpreter import InterpretedCuda, in_the_interpreter, interpreted
 from support import assert_close, compiled, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
+from tensorkiln.building import Build
+from tensorkiln.config import BuildConfig
 from tensorkiln.ir.reference import evaluate
 from tensorkiln.ir.stage import Loops
 from tensorkiln.passes.pipeline import optimise, specialise
@@ -13,6 +16,7 @@ from tensorkiln.runtime import host
 from tensorkiln.targets.base import Launch
 from tensorkiln.targets.choice import choose_target
 from tensorkiln.targets.cpu.target import Cpu
+from tensorkiln.targets.cuda.long_rows import in_parts
 from tensorkiln.targets.cuda.loops import Rows
 from tensorkiln.targets.cuda.windows import stacked_windows
 
@@ -104,8 +108,47 @@ def test_cuda_on_the_device(name, precision):
 
 class StackedCuda(InterpretedCuda):
     def candidates(self, stage, sizes, wide=False):
-        stacked = list(stacked_windows(stage)) if isinstance(stage, Loops) else []
-        return [(Launch(stacked[-1], Rows(64, 1, 1)),)] if stacked else super().candidates(stage, sizes, wide)
+        stacked = (
+            list(stacked_windows(stage, dict.fromkeys(sizes, 10**6))) if isinstance(stage, Loops) else []
+        )
+        return (
+            [(Launch(stacked[-1][0], Rows(64, 1, 1)),)] if stacked else super().candidates(stage, sizes, wide)
+        )
+
+
+class SplitCuda(InterpretedCuda):
+    def candidates(self, stage, sizes, wide=False):
+        if not (isinstance(stage, Loops) and stage.inner):
+            return super().candidates(stage, sizes, wide)
+        return [
+            tuple(
+                Launch(each, next(Rows.candidates(each.untapped, self.gpu, sizes)))
+                for each in in_parts(stage, 4)
+            )
+        ]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = GlobalAveragePool(x)",
+        "a = Abs(x) b = Neg(a) y = GlobalMaxPool(b)",
+        "y = InstanceNormalization(x, w, w)",
+        "y = Softmax(x)",
+        "m = GlobalAveragePool(x) d = Sub(x, m) s = Mul(d, d) y = GlobalAveragePool(s)",
+    ],
+)
+def test_cuda_long_rows_in_parts(nodes):
+    proto, target = model(f"(float[2,3,5,n] x) => (float[2,3,a,b] y) {{ {nodes} }}", w=(3,)), SplitCuda()
+    build = Build(graph_of(proto), target, BuildConfig())
+    engine, tapped = (
+        in_the_interpreter(each, target)
+        for each in (build.engine, build.tapped(build.graph.outline.select("*")))
+    )
+    assert len(engine.program.plan.steps) >= 2
+    for feeds in (random_feeds(proto, n=n) for n in (1, 9, 64)):
+        assert_close(engine.run(feeds), witness(proto, feeds))
+        np.testing.assert_array_equal(tapped.run(feeds)["y"], engine.run(feeds)["y"])
 
 
 @pytest.mark.parametrize(

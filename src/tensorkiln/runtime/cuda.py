@@ -214,7 +214,7 @@ class _CudaContext(Context[_Binding]):
         self._stream, self._memory, self._pinned = Stream(), Memory(0), PinnedMemory(0)
         self.stream = int(self._stream.handle)
         self._uploaded: tuple[_Binding, Sequence[Tensor | None]] | None = None
-        #: The last run, if the graph can be launched for it again as it stands.
+        #: A call that the graph already points at, with the arrays for its outputs.
         self._standing: tuple[Placement, _Binding, list[DeviceArray | None]] | None = None
 
     def unbind(self) -> None:
@@ -338,23 +338,20 @@ class _CudaContext(Context[_Binding]):
         stream = placement.stream if placement else self.stream
         with self.executor.device:
             try:
-                if self._standing and self._standing[0] is placement:
-                    _, bound, outputs = self._standing
+                ready, self._standing = self._standing, None
+                if ready and ready[0] is placement:
+                    _, bound, outputs = ready
                 else:
                     bound = self._upload(number, inputs, sizes, stream)
                     outputs = self._destinations(bound, placement, stream)
-                    if (
-                        placement
-                        and placement.is_standing
-                        and _are_aligned([*inputs, *placement.into[len(bound.checks) :]])
-                    ):
-                        self._standing = placement, bound, outputs
                 bound.graph.launch(stream)
                 spans = [
                     (offset, staged.nbytes) for y, (_, offset, staged) in zip(outputs, bound.results) if not y
                 ]
-                if spans:
-                    self._exchange(spans, len(outputs), False, stream)
+                self._exchange(spans, len(outputs), False, stream)
+                # While the device works, the same call is made ready again. That leaves this launch as it is.
+                if placement and placement.is_standing and _are_aligned(inputs):
+                    self._standing = placement, bound, self._destinations(bound, placement, stream)
             finally:
                 call(driver.cuStreamSynchronize, stream)
         self._uploaded = (bound, inputs)

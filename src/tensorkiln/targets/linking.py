@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
+from tensorkiln.ir.expr import Buffer
 from tensorkiln.ir.flow import Body
 from tensorkiln.ir.graph import Origin, Value
 from tensorkiln.ir.primitives import Input, Watch
@@ -101,15 +102,19 @@ class Linker:
 
     def _uses(self, kernel: Placed, number: int) -> Iterable[_Use]:
         """The kernel's launches for inference. Its recipes are kept aside."""
-        tensors: dict[int, Tensor] = dict(enumerate(kernel.tensors))
+        temporaries: dict[Buffer, Tensor] = {}
+
+        def tensor(buffer: Buffer) -> Tensor:
+            return kernel.tensors[buffer.slot] if buffer.slot >= 0 else temporaries[buffer]
+
         for launch in kernel.launches:
             # Weights that several kernels pack alike are packed once.
-            recipe = (launch.digest, *(tensors[buffer.slot] for buffer in launch.stage.reads))
+            recipe = (launch.digest, *map(tensor, launch.stage.reads))
             for buffer in launch.stage.writes:
-                tensors.setdefault(
-                    buffer.slot, recipe if launch.static else (len(self._segments), number, buffer.slot)
+                temporaries.setdefault(
+                    buffer, recipe if launch.static else (len(self._segments), number, buffer)
                 )
-            use = _Use(launch, [tensors[buffer.slot] for buffer in launch.stage.buffers], kernel)
+            use = _Use(launch, list(map(tensor, launch.stage.buffers)), kernel)
             self._nbytes |= {t: b.size * b.dtype.itemsize for t, b in zip(use.tensors, launch.stage.buffers)}
             if launch.static:
                 assert all(buffer.static for buffer in launch.stage.reads)

@@ -182,7 +182,9 @@ class Tuner:
             field = [winners[stage], *([] if self.preset else self._field(stage, entries[stage]))]
             if found := next((each for each in field if _named(each) == name), None):
                 paced = iter(pacing)
-                changes[stage] = tuple(x if x.static else replace(x, pacing=next(paced)) for x in found)
+                changes[stage] = tuple(
+                    x if x.static else replace(x, pacing=next(paced, x.pacing)) for x in found
+                )
         self._compile(launch for candidate in changes.values() for launch in candidate)
         return {stage: candidate for stage, candidate in changes.items() if self._fits(candidate)}
 
@@ -299,7 +301,7 @@ class Tuner:
 
 
 def _named(candidate: Candidate) -> str:
-    return digest(*((launch.stage.untapped, launch.tactic) for launch in candidate))
+    return digest(*((x.stage.untapped, x.tactic) for x in candidate if x.stage.untapped.stores))
 
 
 def _described(candidate: Candidate) -> str:

@@ -16,7 +16,7 @@ from tensorkiln.targets.cuda.spelling import TritonSpeller, triton_type
 from tensorkiln.targets.cuda.tactic import Hooks, are_weights, loads_in, power_of_two
 
 #: A window of at most this many points is written out, so that all its loads are in flight at once.
-_LONGEST_UNROLLED = 25
+LONGEST_UNROLLED = 25
 #: The longest row that is held in registers whole.
 _LONGEST_ROW = 4096
 
@@ -109,7 +109,7 @@ class _Body:
         extent = self.column.extent
         return range(
             extent
-            if self.tactic.columns == 1 and isinstance(extent, int) and extent <= _LONGEST_UNROLLED
+            if self.tactic.columns == 1 and isinstance(extent, int) and extent <= LONGEST_UNROLLED
             else 0
         )
 

@@ -11,7 +11,6 @@ import joblib
 
 from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
-from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
 from tensorkiln.ir.types import F32, I8
@@ -30,13 +29,11 @@ from tensorkiln.targets.base import (
 from tensorkiln.targets.cuda.attention import Flash
 from tensorkiln.targets.cuda.contraction import Tiles
 from tensorkiln.targets.cuda.hardware import KNOWN, PRODUCTS, Hardware
+from tensorkiln.targets.cuda.long_rows import in_parts, parts_for
 from tensorkiln.targets.cuda.loops import Rows
 from tensorkiln.targets.cuda.source import Source, compile_source
 from tensorkiln.targets.cuda.streaming import Streamed
 from tensorkiln.targets.cuda.windows import stacked_windows
-
-#: From this many results on, a window's time is that of its loads, and not of the launch.
-_MANY_RESULTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -85,13 +82,7 @@ class Cuda:
         if isinstance(stage, Attention):
             return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
         if isinstance(stage, Loops):
-            tactics = dict.fromkeys(Rows.candidates(stage.untapped, self.gpu, sizes))
-            is_large = dims.resolve(dims.product(axis.extent for axis in stage.axes), sizes) >= _MANY_RESULTS
-            stacked = stacked_windows(stage) if is_large and not stage.writes[0].static else ()
-            return [
-                *((Launch(stage, tactic),) for tactic in tactics),
-                *((Launch(each, Rows(rows, 1, 4)),) for each in stacked for rows in (1024, 512)),
-            ]
+            return self._loops(stage, sizes)
         assert isinstance(stage, Contraction)
         before: Candidate = ()
         if is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
@@ -107,6 +98,26 @@ class Cuda:
         # The ways to finish a norm are tried behind the likeliest product only.
         field = [likeliest[0], *(each[0] for each in others), *likeliest[1:] * stage.reduces_rows]
         return [before + candidate for candidate in field]
+
+    def _loops(self, stage: Loops, sizes: Sizes) -> list[Candidate]:
+        def ways(each: Loops) -> list[Launch]:
+            return [
+                Launch(each, tactic)
+                for tactic in dict.fromkeys(Rows.candidates(each.untapped, self.gpu, sizes))
+            ]
+
+        field: list[Candidate] = [(launch,) for launch in ways(stage)]
+        if stage.writes[0].static:
+            return field
+        field += [(Launch(each, Rows(rows, 1, 4)),) for each, rows in stacked_windows(stage, sizes)]
+        if (parts := parts_for(stage.untapped, self.gpu, sizes)) > 1:
+            split = (
+                tuple(ways(each)[0] for each in in_parts(stage, count))
+                for count in (parts, parts // 4)
+                if count > 1
+            )
+            return [*split, *field]
+        return field
 
     def _products(self, stage: Contraction, tiles: Tiles | Streamed | None, sizes: Sizes) -> list[Candidate]:
         """With each way to run what is left for a kernel of its own."""

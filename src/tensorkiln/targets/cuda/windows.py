@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorkiln.ir import dims, expr
-from tensorkiln.ir.dims import Axis
+from tensorkiln.ir.dims import Axis, Sizes
 from tensorkiln.ir.expr import Expr, Substitution
 from tensorkiln.ir.stage import Loops
 from tensorkiln.ir.types import identity_of
+from tensorkiln.targets.cuda.loops import LONGEST_UNROLLED
 from tensorkiln.targets.cuda.tactic import loads_in
 
 #: The most points in the windows of all of a thread's results.
-_MOST_POINTS = 64
+_MOST_POINTS = 100
+#: From this many loads on, a window's time is theirs, and not that of the launch.
+_MANY_LOADS = 2**21
 
 
 def _written_out(stage: Loops) -> Loops:
@@ -40,15 +43,22 @@ def _stacked(stage: Loops, axis: Axis, count: int) -> Loops:
     return replace(stage, axes=axes, stores=tuple(store for copy in copies for store in copy.stores))
 
 
-def stacked_windows(stage: Loops) -> Iterator[Loops]:
-    """Equal stages that load less, if this one has small windows that overlap along an axis."""
-    sizes = [axis.extent for axis in stage.inner]
-    is_window = bool(sizes) and stage.inner[0] not in stage.axes and not stage.scans and not stage.scatters
-    if not is_window or not all(isinstance(size, int) for size in sizes):
+def stacked_windows(stage: Loops, sizes: Sizes) -> Iterator[tuple[Loops, int]]:
+    """Equal stages that load less and have no loop, each with a number of points for a block."""
+    window = [axis.extent for axis in stage.inner]
+    is_window = bool(window) and stage.inner[0] not in stage.axes and not stage.scans and not stage.scatters
+    if not is_window or not all(isinstance(size, int) for size in window):
         return
-    if not 1 < (points := math.prod(dims.resolve_shape(sizes))) <= _MOST_POINTS // 2:
+    points, results = (
+        math.prod(dims.resolve_shape(window)),
+        dims.resolve(dims.product(a.extent for a in stage.axes), sizes),
+    )
+    is_looped = points > LONGEST_UNROLLED
+    if not 1 < points <= _MOST_POINTS // 2 or (points * results < _MANY_LOADS and not is_looped):
         return
-    flat = _written_out(stage)
+    flat, blocks = _written_out(stage), (1024, 512) if points <= 9 else (512, 256)
+    if is_looped:
+        yield flat, 256
 
     def loads(each: Loops) -> int:
         return len(loads_in(each.untapped.expressions))
@@ -64,4 +74,4 @@ def stacked_windows(stage: Loops) -> Iterator[Loops]:
     ]
     if options:
         axis, counts = min(options, key=lambda each: loads(_stacked(flat, each[0], each[1][0])) / each[1][0])
-        yield from (_stacked(flat, axis, count) for count in counts)
+        yield from itertools.product((_stacked(flat, axis, count) for count in counts), blocks)
