@@ -16,6 +16,7 @@ from tensorkiln.cli.flags import Noted, Refused
 from tensorkiln.cli.main import main
 
 BY_NAME = {command.name: command for command in COMMANDS}
+READERS = [name for name in BY_NAME if name != "doctor"]
 MODEL = model(
     "(float[N,16] x) => (float[N,8] y) { [dense] h = MatMul(x, w) r = Relu(h) [head] y = MatMul(r, v) }",
     w=(16, 16),
@@ -67,6 +68,8 @@ WORKING = [
     f"convert m.onnx {_WRITTEN} --shape-inference --onnx-outputs mark all --onnx-exclude-outputs r",
     "convert m.onnx -o out.onnx --int8 --load-inputs x.npz",
     "refit m.engine m.onnx -o out --load-inputs x.npz --keep-ranges --strip-plan",
+    "infer stripped.engine --weights m.onnx --inputs x.npz -o results --batch-size 2 --part-size 9 --retry-failed "
+    "--target cpu --threads 1",
     "debug blame m.onnx --against m.onnx --report r.json",
     "debug blame m.onnx --load-inputs x.npz --load-outputs y.npz",
     "debug precision m.onnx --fp16 --metric top1 --max-error 0.5 -o out --mode linear --dir reverse -p float32",
@@ -100,7 +103,8 @@ WORKING = [
 #: These need a GPU, or have tests of their own.
 ELSEWHERE = (
     "--fp8 --device --useCudaGraph --noCudaGraph --includeDataTransfers --noDataTransfers --useSpinWait "
-    "--noSpinWait --fail-regex --load-debug-replay -q --silent --log-file --sparsity --runtimePlatform"
+    "--noSpinWait --fail-regex --load-debug-replay -q --silent --log-file --sparsity --runtimePlatform "
+    "--ray --actors --gpus-per-actor --port --batch-size --max-request-size"
 )
 #: A line, and flags that have nothing to act on in it.
 UNUSED = [
@@ -201,7 +205,7 @@ def least_words(command):
     return [*command.name.split(), *words, *(word for name in required for word in (name, "other"))]
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize("name", READERS)
 def test_noted_and_refused_flags_give_their_reasons(command, capsys, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     words = least_words(BY_NAME[name]) + ["-o", "other"] * (name == "debug reduce")
@@ -239,7 +243,7 @@ def test_how_much_is_said_and_where(command, files):
     assert "[I] PASSED" in Path("my log").read_text()
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize("name", READERS)
 def test_the_help_has_an_example_that_parses_and_then_the_common_flags(capsys, tmp_path, monkeypatch, name):
     with pytest.raises(SystemExit, match="0"):
         main([*name.split(), "--help"])

@@ -8,9 +8,10 @@ from tensorkiln.errors import Error
 if TYPE_CHECKING:
     from tensorkiln import custom
     from tensorkiln.api import Engine, build, export_quantized, load
+    from tensorkiln.inference.predictor import Predictor
     from tensorkiln.precision_plan import PrecisionPlan
 
-__all__ = ["Engine", "Error", "PrecisionPlan", "build", "custom", "export_quantized", "load"]
+__all__ = ["Engine", "Error", "PrecisionPlan", "Predictor", "build", "custom", "export_quantized", "load"]
 __version__ = "0.1.0.dev0"
 
 
@@ -18,7 +19,8 @@ def __getattr__(name: str) -> Any:
     """NumPy and the runtime are imported on first use, so that `tensorkiln --help` does not wait for them."""
     if name not in __all__:
         raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
-    module = importlib.import_module(f"tensorkiln.{'custom' if name == 'custom' else 'api'}")
+    home = {"custom": "custom", "Predictor": "inference.predictor"}.get(name, "api")
+    module = importlib.import_module(f"tensorkiln.{home}")
     return globals().setdefault(name, module if name == "custom" else getattr(module, name))
 
 

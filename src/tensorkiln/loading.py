@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import refitting
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_folder
+from tensorkiln.files import cache_entry
 from tensorkiln.ir.types import Array
 from tensorkiln.rebuilding import rebuilt
 from tensorkiln.runtime import file, gpu, host
@@ -88,7 +88,7 @@ def load_program(
         return stored.program(), new
 
     arrays = {name: array for name, array in stored.weights if array is not None}
-    earlier = cache_folder() / f"rebuilt-{stored.identity}-{local.replace(':', '-')}"
+    earlier = cache_entry(f"rebuilt-{stored.identity}-{local.replace(':', '-')}")
     with suppress(Error):
         if (again := file.read(earlier)).compiled and not (is_stripped and new):
             return replace(

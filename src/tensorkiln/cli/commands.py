@@ -64,6 +64,10 @@ def _output(text: str, required: bool = True) -> Flag:
     return Flag("-o", "--output", required=required, metavar="F", help=text)
 
 
+def _count(name: str, text: str, default: int | None = None) -> Flag:
+    return Flag(name, type=values.positive, default=default, metavar="N", help=text)
+
+
 def _surgery(*flags: Flag) -> tuple[Section, ...]:
     files = Section(
         "files", (pg.DATA_FOLDER, *pg.EXTERNAL_DATA, pg.TO_FP16, pg.ONNX_INFERENCE, own.CUSTOM_OPS)
@@ -74,6 +78,11 @@ def _surgery(*flags: Flag) -> tuple[Section, ...]:
 _DATA_FILES = (
     _own(Flag("paths", nargs="+", help="files or folders of saved data"), _output("the file to write")),
     pg.LOGGING,
+)
+_LOADING = (
+    Flag("--target", help="cpu or cuda, to rebuild an engine that is for the other"),
+    _count("--threads", "CPU threads (one for each core; in an actor of infer, 1)"),
+    own.WEIGHTS,
 )
 
 COMMANDS = (
@@ -156,6 +165,73 @@ COMMANDS = (
                 *pg.SAMPLES,
                 switch("--keep-ranges", help="8-bit layers keep their calibration"),
                 own.STRIP,
+            ),
+            pg.LOGGING,
+        ),
+    ),
+    Command(
+        "infer",
+        "run a whole data set, on this machine or on Ray; run it again to resume",
+        "ENGINE --inputs PATH -o OUT",
+        "model.engine --inputs texts.parquet -o embeddings/",
+        "infer",
+        (
+            _own(
+                Flag("engine", help="an engine file"),
+                Flag(
+                    "--inputs",
+                    required=True,
+                    metavar="PATH",
+                    help="a folder of .npz or .npy files; or Parquet, with a column for each input",
+                ),
+                Flag("-o", "--output", required=True, metavar="OUT", help="the folder for the results"),
+                _count("--batch-size", "the most rows in one call (what the profile was tuned for, or 32)"),
+                _count("--part-size", "how many records are saved at a time (1024)", 1024),
+                switch("--retry-failed", help="when resuming, do the parts with bad records again"),
+                *_LOADING,
+                own.CUSTOM_OPS,
+            ),
+            Section(
+                "Ray",
+                (
+                    Flag(
+                        "--ray",
+                        nargs="?",
+                        const="",
+                        metavar="ADDRESS",
+                        help="run on that cluster; or with no address, on a new local one",
+                    ),
+                    _count("--actors", "how many copies of the engine run (as many as fit)"),
+                    Flag(
+                        "--gpus-per-actor",
+                        type=values.amount,
+                        metavar="N",
+                        help="may be a fraction (1 for the target cuda, else 0)",
+                    ),
+                ),
+            ),
+            pg.LOGGING,
+        ),
+    ),
+    Command(
+        "serve",
+        "answer HTTP requests from this machine, with Ray Serve",
+        "ENGINE",
+        "model.engine --port 8000",
+        "serve",
+        (
+            _own(
+                Flag("engine", help="an engine file"),
+                _count("--port", "on 127.0.0.1 (8000)", 8000),
+                _count("--batch-size", "the most requests that run together (32)", 32),
+                Flag(
+                    "--max-request-size",
+                    type=values.size,
+                    default=2**23,
+                    metavar="SIZE",
+                    help="larger bodies are refused (8M)",
+                ),
+                *_LOADING,
             ),
             pg.LOGGING,
         ),
@@ -484,5 +560,13 @@ COMMANDS = (
         "data:merge",
         _DATA_FILES,
         aliases=("to-input",),
+    ),
+    Command(
+        "doctor",
+        "show the CPU, the GPU, the driver, the cache, and what is missing",
+        "",
+        "",
+        "doctor",
+        (_own(*pg.LOGGING.flags),),
     ),
 )

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TextIO
@@ -227,3 +227,25 @@ def build_progress() -> Iterator[Progress]:
                 say(f"{phase}...", stream=sys.stderr)
 
         yield update
+
+
+@contextmanager
+def record_progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar in a terminal; elsewhere, a line every ten seconds."""
+    from rich import progress
+    from rich.console import Console
+
+    console, said = Console(stderr=True), time.monotonic()
+    is_drawn = console.is_terminal and not _voice.get().quiet
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=console, transient=True, disable=not is_drawn) as bar:
+        task = bar.add_task("", completed=done, total=total)
+
+        def advance(count: int) -> None:
+            nonlocal said
+            bar.advance(task, count)
+            if not is_drawn and time.monotonic() - said > 10:
+                said = time.monotonic()
+                say(f"{bar.tasks[0].completed:,.0f} of {total:,} records...", stream=sys.stderr)
+
+        yield advance

@@ -21,7 +21,7 @@ from tensorkiln.cli.timing import time_calls
 from tensorkiln.config import type_named
 from tensorkiln.data.stored import scripted
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_folder
+from tensorkiln.files import cache_entry
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.targets.base import digest, source_digest
 
@@ -103,7 +103,7 @@ def _strategy(subject: Subject, check: Check | None) -> Strategy:
         assert check is not None
         return check.passes(engine.blueprint.choices, lambda: engine.save(check.path))
 
-    journal = Journal(cache_folder() / f"search-{_identity(subject)}.json")
+    journal = Journal(cache_entry(f"search-{_identity(subject)}.json"))
     return Strategy(_metric(args.metric), checked if check else None, prefix, True, latency, journal)
 
 

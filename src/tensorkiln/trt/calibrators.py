@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_folder, replacing
+from tensorkiln.files import cache_entry, replacing
 from tensorkiln.ir.signature import TensorSpec
 from tensorkiln.ir.types import I32, I64, Array
 from tensorkiln.trt import memory
@@ -86,7 +86,7 @@ def batches(
 
 def _plan_for(text: bytes) -> Path:
     """TensorRT's format has no room for all that calibration finds, so the rest is kept in our own cache."""
-    return cache_folder() / f"calibration-{hashlib.blake2b(text, digest_size=16).hexdigest()}.json"
+    return cache_entry(f"calibration-{hashlib.blake2b(text, digest_size=16).hexdigest()}.json")
 
 
 @contextmanager
