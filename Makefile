@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint dist
 
 demo: $(VENV)/plain
 	$(BIN)/tensorkiln run examples/digits/digits.onnx --load-inputs examples/digits/digits.npz
@@ -19,6 +19,9 @@ lint: $(VENV)/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dist: $(VENV)/dev
+	$(BIN)/python -m build
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
