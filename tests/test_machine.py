@@ -1,4 +1,4 @@
-"""The cache's size limit, and `tensorkiln doctor`."""
+"""The cache's size limit, `tensorkiln doctor`, and machines that are not supported."""
 
 import importlib.metadata
 import os
@@ -86,3 +86,8 @@ def test_doctor_names_each_problem_and_goes_on(command, monkeypatch):
         "lacks absent-two",
     ):
         assert expected in printed
+
+
+def test_another_system_is_refused(command, monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert "runs on Linux only, and this is darwin" in command("build", "m.onnx", "-o", "e", status=1)

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import Error
+from tensorkiln.errors import Error, require_linux
 
 if TYPE_CHECKING:
     from tensorkiln import custom
@@ -19,6 +19,7 @@ def __getattr__(name: str) -> Any:
     """NumPy and the runtime are imported on first use, so that `tensorkiln --help` does not wait for them."""
     if name not in __all__:
         raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
+    require_linux()
     home = {"custom": "custom", "Predictor": "inference.predictor"}.get(name, "api")
     module = importlib.import_module(f"tensorkiln.{home}")
     return globals().setdefault(name, module if name == "custom" else getattr(module, name))

@@ -1,5 +1,7 @@
 """The one exception that users see."""
 
+import sys
+
 
 class Error(Exception):
     """A failure with a cause that the caller can mend. The message names the cause and the next step."""
@@ -7,6 +9,11 @@ class Error(Exception):
 
 class RangeError(Error):
     """On these inputs, a tensor left the range of the type that the engine holds it in."""
+
+
+def require_linux() -> None:
+    if not sys.platform.startswith("linux"):
+        raise Error(f"tensorkiln runs on Linux only, and this is {sys.platform}\nUse a Linux container.")
 
 
 def printable(text: str) -> str:

@@ -32,8 +32,6 @@ def _packages(extra: str | None) -> tuple[list[str], list[str]]:
 
 def _system() -> str:
     python = f"{platform.python_implementation()} {platform.python_version()}"
-    if platform.system() != "Linux":
-        raise Error(f"{platform.system()} is not supported: tensorkiln runs on Linux only")
     return f"tensorkiln {__version__}, {python}, Linux on {platform.machine()}"
 
 

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from tensorkiln import Error, __version__
 from tensorkiln.cli import commands, output
+from tensorkiln.errors import require_linux
 
 
 def _fill(parser: argparse.ArgumentParser, command: commands.Command) -> None:
@@ -80,6 +81,7 @@ def _execute(args: argparse.Namespace) -> int:
     module, _, function = args.command.entry.partition(":")
     try:
         output.listen(args.verbose, args.quiet, args.log_file)
+        require_linux()
         for what, why in dict.fromkeys(args.notes):
             output.note_no_effect(what, why)
         if args.custom_ops:

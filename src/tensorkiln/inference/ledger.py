@@ -57,9 +57,10 @@ class Ledger:
             if not job.exists():
                 _write(job, self.identity)
             self.verify()
+            yield
+            # What killed runs and workers were writing.
             for left in self.output.rglob(".*.????????.partial"):
                 left.unlink(missing_ok=True)
-            yield
 
     def verify(self) -> None:
         found = read_json(self.folder / "job.json")

@@ -15,7 +15,7 @@ from tensorkiln.inference.records import (
     Result,
     arrays_of,
     lacks_first_axis,
-    require_evident_batch_axis,
+    with_first_axis,
 )
 from tensorkiln.ir.types import Array
 
@@ -92,7 +92,7 @@ class Predictor:
         return [results[number] for number in range(len(records))]
 
     def _rows(self, arrays: Sequence[Array], is_single: bool) -> list[Sequence[Array]]:
-        """None unless the record can be batched."""
+        """Empty unless the record can be batched."""
         if not self.batching.axes:
             return []
         if is_single:
@@ -104,11 +104,8 @@ class Predictor:
         specs = self.engine.inputs
         if not is_single:
             return self.engine.run(dict(zip(self._names, arrays)))
-        batched = [spec for spec in specs if spec.shape]
-        for spec in batched:
-            require_evident_batch_axis(spec)
-        outputs = self.engine.run({spec.name: x[None] if spec.shape else x for x, spec in zip(arrays, specs)})
-        firsts = {spec.shape[:1] for spec in batched}
+        outputs = self.engine.run({spec.name: with_first_axis(x, spec) for x, spec in zip(arrays, specs)})
+        firsts = {spec.shape[:1] for spec in specs if spec.shape}
         added = {spec.name for spec in self.engine.outputs if spec.ranked and spec.shape[:1] in firsts}
         return {name: y[0, ...] if name in added else y for name, y in outputs.items()}
 
@@ -116,8 +113,8 @@ class Predictor:
         # Where no profile fits, the engine's own error says so best.
         choices = batch_sizes(self.engine.program.plan.signature, shapes, self.batch_size) or [range(1, 2)]
         answers: list[Result] = []
-        while waiting := len(rows) - len(answers):
-            answers += self._run(rows[len(answers) :][: next_batch(choices, waiting)], choices)
+        while (done := len(answers)) < len(rows):
+            answers += self._run(rows[done : done + next_batch(choices, len(rows) - done)], choices)
         return answers
 
     def _run(self, rows: Sequence[_Row], choices: Sequence[range]) -> list[Result]:

@@ -50,14 +50,18 @@ def lacks_first_axis(arrays: Sequence[Array], specs: Sequence[TensorSpec]) -> bo
     return missing == {1}
 
 
-def require_evident_batch_axis(spec: TensorSpec) -> None:
+def with_first_axis(array: Array, spec: TensorSpec) -> Array:
     """A [sequence, feature] record must not be taken for the batch of a [sequence, batch, feature] input."""
-    first, *others = spec.shape
-    is_named = first == 1 or "batch" in str(first).lower()
-    if not is_named and any(dims.bounds(size)[0] <= 1 for size in others):
-        raise Error(
-            f"the record lacks an axis of input {spec}, and it is not clear which\nGive it every axis."
-        )
+    if not spec.shape:
+        return array
+    if spec.shape[0] != 1 and "batch" not in str(spec.shape[0]).lower():
+        limits = list(map(dims.bounds, spec.shape))
+        for other in {np.expand_dims(array, axis).shape for axis in range(len(limits))} - {(1, *array.shape)}:
+            if all(low <= size <= high for size, (low, high) in zip(other, limits)):
+                raise Error(
+                    f"the record lacks an axis of input {spec}, and it is not clear which\nGive it every axis."
+                )
+    return array[None]
 
 
 def storable(array: Array) -> Array:

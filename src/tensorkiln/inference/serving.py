@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -61,13 +62,18 @@ class Service:
         self.predictor = Predictor(engine, batch_size=batch_size, **options)
         self.max_request_bytes = max_request_bytes
         self._proven: Mapping[str, Array] | None = None
+        # Each thread that calls an engine gets scratch memory of its own.
+        self._thread = ThreadPoolExecutor(1)
         batched: Any = self._batched
         batched.set_max_batch_size(batch_size)
         batched.set_batch_wait_timeout_s(wait_s)
 
     @serve.batch
     async def _batched(self, records: list[Record]) -> list[Result]:
-        return await asyncio.to_thread(self.predictor.predict, records)
+        return await self._run(records)
+
+    async def _run(self, records: list[Record]) -> list[Result]:
+        return await asyncio.wrap_future(self._thread.submit(self.predictor.predict, records))
 
     async def predict(self, record: Mapping[str, Array]) -> dict[str, Array]:
         """For other deployments, through a handle."""
@@ -80,7 +86,7 @@ class Service:
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises: one that can no longer answer what it once did."""
         if self._proven is not None:
-            (result,) = await asyncio.to_thread(self.predictor.predict, [self._proven])
+            (result,) = await self._run([self._proven])
             if isinstance(result, Error):
                 raise result
 
