@@ -2,7 +2,7 @@
 
     python examples/embed_texts.py "How do I make my model faster?" [sentences.txt]
 
-It needs the `tokenizers` package, and fetches the model (90 MB) from the Hugging Face Hub.
+It needs `tokenizers` 1.0 or later, and fetches the model (90 MB) from the Hugging Face Hub.
 """
 
 import argparse
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 import tensorkiln as tk
 
@@ -28,7 +28,7 @@ def embed(predictor, tokenizer, texts):
     """A unit vector for each text. Texts of one length are batched together, so none is padded."""
     records = [
         {"input_ids": each.ids, "attention_mask": each.attention_mask, "token_type_ids": each.type_ids}
-        for each in tokenizer.encode_batch(texts)
+        for each in map(tokenizer.encode, texts)
     ]
     vectors = []
     for result in predictor.predict(records):
@@ -46,13 +46,12 @@ def main():
     sentences = args.sentences.read_text().splitlines() if args.sentences else SENTENCES
 
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MOST_TOKENS)
     # The smallest, usual and largest [batch, tokens]. The other inputs share those dimensions.
     shapes = {"input_ids": ((1, 1), (16, 16), (16, MOST_TOKENS))}
     predictor = tk.Predictor(tk.build(f"hf:{REPOSITORY}/onnx/model.onnx", shapes=shapes))
 
-    vectors = embed(predictor, tokenizer, [args.question, *sentences])
+    vectors = embed(predictor, tokenizer.compile(), [args.question, *sentences])
     for nearness, sentence in sorted(zip(vectors[1:] @ vectors[0], sentences), reverse=True)[:10]:
         print(f"{nearness:5.2f}  {sentence}")
 

@@ -43,7 +43,7 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
             finally:
                 partial.unlink(missing_ok=True)
     except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from error
+        raise Error(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def own_file(path: PathLike, signature: str) -> Path:

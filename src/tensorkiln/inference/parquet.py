@@ -130,7 +130,12 @@ class Parquet:
             return []
         # Computed floats hardly compress, and trying costs more than the rest of writing them.
         options = {"compression": "none", "use_dictionary": KEYS[:1], "write_statistics": list(KEYS)}
-        with replacing(folder / name) as file, pq.ParquetWriter(file, first.schema, **options) as writer:
+        with (
+            replacing(folder / name) as file,
+            # Through Python's file object, each page would be copied, and would wait for the GIL.
+            pa.OSFile(file.name, "w") as sink,
+            pq.ParquetWriter(sink, first.schema, write_batch_size=2**14, **options) as writer,
+        ):
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
         return [name]

@@ -49,7 +49,7 @@ class Worker:
                 try:
                     files = self.format.write(part, self._sorted(part, results, failures), self.ledger.output)
                 except OSError as error:
-                    raise Error(f"cannot write to {self.ledger.output}: {error.strerror}") from error
+                    raise Error(f"cannot write to {self.ledger.output}: {error.strerror or error}") from error
                 self.ledger.close(part.number, Receipt(files, failures))
                 yield part
 
