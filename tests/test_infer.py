@@ -2,16 +2,18 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import model
+from support import assert_close, model
 from texts import TABLE, assert_complete, assert_right, failures, save_engine, save_texts, texts
 
 import tensorkiln as tk
@@ -52,6 +54,7 @@ def test_parquet_rows_keep_their_file_and_number(infer, inputs, out):
     save_texts(inputs / "empty.parquet", pa.array([], pa.list_(pa.int64())))
     save_texts(inputs / "sub/b.parquet", pa.array(files["sub/b.parquet"], pa.large_list(pa.int16())))
     (inputs / "_SUCCESS").touch()
+    (inputs / "sub/loop").symlink_to(inputs)
     assert "91 results" in infer()
     assert_complete(out, files)
     assert failures(out) == {}
@@ -239,3 +242,19 @@ def test_memory_does_not_grow_with_the_rows_or_with_large_results(inputs, out, t
         tracemalloc.stop()
     assert pq.read_metadata(out / "part-00000000.parquet").num_rows == 600
     assert peak < 8 * worker.WINDOW_BYTES < 600 * 4 * 2**14 / 4
+
+
+def test_an_engine_from_another_release(infer, inputs, out):
+    engine = tk.load(path := Path(__file__).parent / "formats" / "1" / "net.plan")
+    (spec,) = engine.inputs
+    x = np.random.default_rng(0).random([n if isinstance(n, int) else 2 for n in spec.shape], np.float32)
+    np.save(inputs / "x.npy", x)
+    infer(engine=path)
+    assert_close(dict(np.load(out / "x.npz")), engine.run({spec.name: x}))
+
+
+def test_an_address_without_a_cluster_fails_at_once(infer, inputs):
+    save_texts(inputs / "a.parquet", texts(3))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "cannot join Ray at" in infer("--ray", f"127.0.0.1:{closed.getsockname()[1]}", status=1)

@@ -217,3 +217,11 @@ def test_as_a_function_of_columns_it_keeps_the_others():
         predictor({"ids": ints(1, 12)[:, None]})
     with pytest.raises(tk.Error, match="'y' would be replaced"):
         predictor({"ids": ragged, "y": ragged})
+
+
+def test_inputs_are_batched_together_whatever_their_first_axes_are_called():
+    predictor = predictor_of(model("(float[N,2] a, float[M,2] b) => (y) { y = Add(a, b) }"))
+    calls, ones = calls_of(predictor), np.ones((2, 2))
+    records = [{"a": [1.0, 2.0], "b": [3.0, 4.0]}, {"a": ones, "b": ones}, {"a": ones, "b": [[5.0, 6.0]]}]
+    found = [result["y"].tolist() for result in predictor.predict(records)]
+    assert found == [[4, 6], [[2, 2]] * 2, [[6, 7]] * 2] and sorted(calls) == [(2, 2), (3, 2)]

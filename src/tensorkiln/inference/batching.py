@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.api import Engine
 from tensorkiln.config import BuildConfig
+from tensorkiln.errors import Error
 from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.signature import Signature
 
@@ -48,6 +49,8 @@ def batching_of(engine: Engine) -> Batching:
         ]
     except Unproven as obstacle:
         return Batching(obstacle=str(obstacle))
+    except Error as error:
+        return Batching(obstacle=f"with one batch size for all inputs, {str(error).splitlines()[0]}")
     if not found or any(axes != found[0] for axes in found):
         return Batching(obstacle="the profiles do not agree on a batch axis")
     return Batching(found[0])

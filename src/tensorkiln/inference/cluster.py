@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import re
 import socket
 import sys
 from collections.abc import Iterator
@@ -58,8 +59,14 @@ def connected(address: str | None, **options: object) -> Iterator[None]:
                 "include_dashboard": False,
                 "runtime_env": {"env_vars": stack.enter_context(sealed())},
             }
-        elif address.rpartition(":")[0] in (LOOPBACK, "localhost"):
-            _keep_to_loopback()
+        elif head := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):
+            try:
+                # Ray would go on trying.
+                socket.create_connection((head[1], int(head[2])), timeout=10).close()
+            except OSError as error:
+                raise Error(f"cannot join Ray at {address}: {error}\nCheck `ray status`.") from error
+            if head[1] in (LOOPBACK, "localhost"):
+                _keep_to_loopback()
         import ray
 
         stack.callback(ray.shutdown)

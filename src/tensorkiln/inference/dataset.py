@@ -73,9 +73,9 @@ def listed(inputs: Path, but: Path) -> tuple[Path, list[Source]]:
     folder, names = (inputs.parent, [inputs.name]) if inputs.is_file() else (inputs, [])
     if not names:
         for root, folders, files in os.walk(inputs, onerror=refuse, followlinks=True):
-            folders[:] = [
-                name for name in folders if name[0] not in "._" and Path(root, name).resolve() != but
-            ]
+            # A link may lead back to a folder that is being walked.
+            closed = {but, *(each.resolve() for each in (Path(root), *Path(root).parents))}
+            folders[:] = [n for n in folders if n[0] not in "._" and Path(root, n).resolve() not in closed]
             names += [os.path.relpath(Path(root, name), inputs) for name in files if name[0] not in "._"]
     names = sorted(name for name in names if name.lower().endswith((".npz", ".npy", ".parquet")))
     if not names:
