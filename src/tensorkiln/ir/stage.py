@@ -151,6 +151,7 @@ class Contraction(Stage):
     """A matrix product or a convolution: the sum over (tap, k) of a * b, for axes (batch, m, n).
 
     `a` does not depend on n, nor `b` on m. The guards of `a` do not depend on k. Stores may reduce over n.
+    For a 3x3 convolution with steps of 1, `images` are the count, height and width that m runs over.
     """
 
     tap: Axis
@@ -159,6 +160,7 @@ class Contraction(Stage):
     b: Expr
     dtype: DType
     tf32: bool = False
+    images: tuple[Dim, ...] = ()
 
     @property
     def reduces_rows(self) -> bool:

@@ -288,7 +288,9 @@ class _Scheduler:
         in_line = len(a.indices) == 1 and stride(a.indices[0], taps[-1]) == k.extent
         split = len(taps) - (in_line and stride(a.indices[0], k) == (k.extent != 1))
         roles = [[part], group.axes[:-1], [n], taps[:split], [*taps[split:], k]]
-        return self._contraction(group, elements, a, b, roles, channel)
+        stage = self._contraction(group, elements, a, b, roles, channel)
+        is_plain = op.window.size == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+        return replace(stage, images=group.anchor.shape[:-1]) if is_plain else stage
 
     def _contraction(
         self,
