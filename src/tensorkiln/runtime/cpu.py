@@ -16,7 +16,7 @@ from tensorkiln.runtime import host
 from tensorkiln.runtime.dlpack import Tensor
 from tensorkiln.runtime.executor import Context, Executor, Placement
 from tensorkiln.runtime.plan import ALIGNMENT, FLAG_SPACING, Program, Segment, Step
-from tensorkiln.runtime.pool import COUNTER_WORDS, Library, StepField, shared_pool
+from tensorkiln.runtime.pool import COUNTER_WORDS, WORKSPACE_BYTES, Library, StepField, shared_pool
 
 #: Handing a chunk to another thread costs about as much as this much work.
 _SMALLEST_CHUNK = 100_000
@@ -36,8 +36,14 @@ class _Job:
     """Steps as the tables that the pool walks. Only the addresses of inputs and results change later."""
 
     def __init__(
-        self, owner: CpuExecutor, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes
+        self,
+        owner: CpuExecutor,
+        steps: Sequence[Step],
+        addresses: Mapping[int, int],
+        sizes: Sizes,
+        workspaces: _Memory,
     ) -> None:
+        self._workspaces = workspaces
         self.pool, blocks = owner.pool, owner.plan.blocks
         words: list[int] = []
         rows, holes = [], []
@@ -57,7 +63,8 @@ class _Job:
         self._threads = self.pool.threads if (self._steps[:, StepField.CHUNKS] > 1).any() else 1
         self._counters = _Memory(8 * COUNTER_WORDS * (self._threads + 1) * len(steps))
         self._table = np.array(
-            [len(steps), self._threads, self._steps.ctypes.data, self._counters.address], np.int64
+            [len(steps), self._threads, self._steps.ctypes.data, self._counters.address, workspaces.address],
+            np.int64,
         )
         self._address = self._table.ctypes.data
 
@@ -93,6 +100,9 @@ class CpuExecutor(Executor):
     def allocate(self, nbytes: int) -> _Memory:
         return _Memory(nbytes)
 
+    def workspaces(self) -> _Memory:
+        return _Memory(WORKSPACE_BYTES * self.pool.threads)
+
     def flags(self, count: int) -> tuple[object, Array]:
         return None, np.zeros(FLAG_SPACING * count, np.uint8)
 
@@ -103,7 +113,7 @@ class CpuExecutor(Executor):
     def run_recipes(
         self, uploads: Mapping[int, Tensor], steps: Sequence[Step], addresses: Mapping[int, int]
     ) -> None:
-        _Job(self, steps, addresses, {}).run()
+        _Job(self, steps, addresses, {}, self.workspaces()).run()
 
     def context(self) -> _CpuContext:
         return _CpuContext(self)
@@ -124,7 +134,7 @@ class _CpuContext(Context[_Binding]):
 
     def __init__(self, executor: CpuExecutor) -> None:
         super().__init__(executor)
-        self._scratch = _Memory(0)
+        self._scratch, self._workspaces = _Memory(0), executor.workspaces()
 
     def bind(self, segment: Segment, sizes: Sizes) -> _Binding:
         offsets, nbytes = self.plan.layout(self.plan.numbers("scratch", within=segment), sizes)
@@ -134,7 +144,9 @@ class _CpuContext(Context[_Binding]):
             self._scratch = _Memory(nbytes + nbytes // 2)
         addresses = self._scratch.place(offsets) | self.flag_addresses(segment)
         return _Binding(
-            addresses, segment.results(sizes), _Job(self.executor, segment.steps, addresses, sizes)
+            addresses,
+            segment.results(sizes),
+            _Job(self.executor, segment.steps, addresses, sizes, self._workspaces),
         )
 
     def run(
@@ -163,7 +175,8 @@ class _CpuContext(Context[_Binding]):
         bound = self.binding(number, sizes)
         results = bound.new_results()
         jobs = [
-            _Job(self.executor, [step], bound.addresses, sizes) for step in self.plan.segments[number].steps
+            _Job(self.executor, [step], bound.addresses, sizes, self._workspaces)
+            for step in self.plan.segments[number].steps
         ]
         for job in jobs:
             job.point_at(inputs, results)

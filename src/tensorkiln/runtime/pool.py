@@ -14,6 +14,8 @@ from tensorkiln.runtime.plan import Code
 
 #: Each counter has a cache line to itself.
 COUNTER_WORDS = 8
+#: Each thread has this much memory in which kernels keep what several of their tasks need.
+WORKSPACE_BYTES = 2**21
 
 
 class PoolField(IntEnum):
@@ -35,6 +37,7 @@ class JobField(IntEnum):
     THREADS = 1
     STEPS = 2
     COUNTERS = 3
+    WORKSPACES = 4
 
 
 class StepField(IntEnum):

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Substitution
-from tensorkiln.ir.stage import Contraction, Loops, result, stride
+from tensorkiln.ir.stage import Contraction, Loops, stride
 from tensorkiln.targets.base import guarded, tabulate
 from tensorkiln.targets.cpu.dots import Dot
-from tensorkiln.targets.cpu.emit import FLOAT, I8, Int, V
+from tensorkiln.targets.cpu.emit import FLOAT, Int, V
 from tensorkiln.targets.cpu.isa import Isa
 from tensorkiln.targets.cpu.microkernel import Tile
+from tensorkiln.targets.cpu.panels import finish, pack, per_word, prefetcher, ranked
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 
 #: The most rows whose sums a task keeps on its stack.
@@ -24,19 +25,15 @@ _TALLEST_BLOCK = 256
 _ENOUGH_TASKS = 48
 
 
-def _per_word(stage: Contraction) -> int:
-    return 4 // stage.a.dtype.itemsize
-
-
 def in_whole_words(stage: Contraction) -> tuple[list[Loops], Contraction]:
     """If the rows of `a` are not runs of whole words, a copy in which they are, and the stage that reads it."""
-    size, old = _per_word(stage), stage.k
+    size, old = per_word(stage), stage.k
     if size == 1 or (dims.mod(old.extent, size) == 0 and stride(stage.a.indices[0], old) == 1):
         return [], stage
     k = Axis(old.name, dims.ceildiv(old.extent, size) * size)
     a, b = (guarded(Substitution({old: k.dim})(x), old.extent - 1 - k.dim) for x in (stage.a, stage.b))
     copy, load = tabulate(stage, a, [*stage.axes[:2], stage.tap, k])
-    return [copy], replace(stage, k=k, a=load, b=b)
+    return [copy], replace(stage, k=k, a=load, b=b, images=())
 
 
 @dataclass(frozen=True)
@@ -62,19 +59,12 @@ class Tiled:
         batch, m, n, taps, k = (
             max(dims.resolve(axis.extent, sizes), 1) for axis in (*stage.axes, stage.tap, stage.k)
         )
-        k = -(-k // _per_word(stage))
-
-        def cost(tile: tuple[int, int]) -> float:
-            """Cycles for each k: the tile's multiply-adds, and a little for each load."""
-            rows, vectors = tile
-            cycles = max(rows * vectors, 8) + 0.3 * (rows + 2 * vectors)
-            return -(-m // rows) * -(-n // (vectors * isa.lanes)) * cycles
-
+        k = -(-k // per_word(stage))
         # A tile of one row would be very slow if more came than it was tuned for.
         has_few_rows = dims.at_most(stage.axes[1].extent, 2)
-        ranked = sorted((tile for tile in isa.tiles if tile[0] > 1 or has_few_rows), key=cost)
-        likely = [tile for tile in ranked if cost(tile) <= 1.1 * cost(ranked[0])][:3]
-        for rows, vectors in ranked[:5] if wide else likely:
+        costs = ranked((tile for tile in isa.tiles if tile[0] > 1 or has_few_rows), m, n, isa.lanes)
+        likely = [pair for pair in costs if pair[0] <= 1.1 * costs[0][0]][:3]
+        for _, (rows, vectors) in costs[:5] if wide else likely:
             panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
             # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
             tallest = min(_TALLEST_BLOCK, max(2**17 // k, 128)) // rows
@@ -87,23 +77,9 @@ class Tiled:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
-    def pack(self, stage: Contraction) -> tuple[Loops, Contraction]:
-        """The stage that lays `b` out as [batch, panel, tap, line, column, word], and the one that reads it so."""
-        batch, _, n = stage.axes
-        panel, column = Axis("panel", dims.ceildiv(n.extent, self.columns)), Axis("column", self.columns)
-        position = panel.dim * self.columns + column.dim
-        k, size = stage.k.dim, _per_word(stage)
-        line, within = Axis("line", stage.k.extent // size), Axis("within", size)
-        moved = Substitution({n: position, stage.k: line.dim * size + within.dim})(stage.b)
-        element = guarded(moved, n.extent - 1 - position)
-        packing, load = tabulate(stage, element, [batch, panel, stage.tap, line, column, within])
-        places = {
-            panel: n.dim // self.columns,
-            column: n.dim % self.columns,
-            line: k // size,
-            within: k % size,
-        }
-        return packing, replace(stage, b=Substitution(places)(load))
+    def pack(self, stage: Contraction) -> tuple[list[Loops], Contraction]:
+        packing, product = pack(stage, self.columns)
+        return [packing], product
 
     def _extents(self, stage: Contraction) -> list[Dim]:
         batch, m, n = (axis.extent for axis in stage.axes)
@@ -115,7 +91,7 @@ class Tiled:
 
     def _slabs(self, stage: Contraction) -> tuple[int, Dim, int]:
         """A slab is some whole taps or a piece of one: (taps in a slab, pieces in a tap, lines in a piece)."""
-        k = stage.k.extent // _per_word(stage)
+        k = stage.k.extent // per_word(stage)
         if not isinstance(k, int):
             return 1, dims.maximum(dims.ceildiv(k, self.depth), 1), self.depth
         pieces = max(-(-k // self.depth), 1)
@@ -127,9 +103,7 @@ class Tiled:
         if self.panels_outermost:
             block, panel = panel, block
         scope = root.at({batch: item})
-        height, taps, k = map(
-            scope.position, (m.extent, stage.tap.extent, stage.k.extent // _per_word(stage))
-        )
+        height, taps, k = map(scope.position, (m.extent, stage.tap.extent, stage.k.extent // per_word(stage)))
         top = block * (self.rows * self.tiles)
         bottom = (top + self.rows * self.tiles).min(height)
         panel_number = item * scope.position(dims.ceildiv(n.extent, self.columns)) + panel
@@ -145,26 +119,22 @@ class Tiled:
             tap_count, count = (taps - first_tap).min(slab_taps), (k - first_k).min(lines)
             start = f.address(weights, FLOAT, (first_tap * k + first_k) * self.columns)
             upcoming = f.address(start, FLOAT, tap_count * count * self.columns)
-            # Each tile prefetches its share of the next slab, a little for every line that it reads.
-            share = min(-(-4 * self.columns // self.tiles), 64)
 
             with f.loop(top, bottom, self.rows) as row:
                 stored = f.address(sums, FLOAT, (row - top) * self.columns)
                 tile = Tile(f, self.rows, self.vectors, self.lanes, self.dot)
                 with f.loop(0, tap_count) as tap:
-                    here = scope.at({stage.tap: first_tap + tap, stage.k: first_k * _per_word(stage)})
+                    here = scope.at({stage.tap: first_tap + tap, stage.k: first_k * per_word(stage)})
                     # Rows past the end repeat the last one, and their sums are never used.
                     points = [here.at({m: (row + r).min(height - 1)}) for r in range(self.rows)]
-                    ahead = f.address(
-                        upcoming, I8, ((row - top) // self.rows * tap_count + tap) * count * share
-                    )
+                    turn = ((row - top) // self.rows * tap_count + tap) * count
                     with self._rows(stage, points, lines) as rows:
                         tile.accumulate(
                             rows,
                             scope.position(stride(stage.a.indices[0], stage.k) or 0),
                             f.address(start, FLOAT, tap * count * self.columns),
                             count,
-                            lambda line: f.prefetch(f.address(ahead, I8, line * share)),
+                            prefetcher(f, upcoming, 4 * self.columns, self.tiles, turn),
                         )
                 # Each slab is summed from zero, which keeps the rounding error of a long k small.
                 with f.b.if_then(slab.compare(">", 0)):
@@ -175,12 +145,8 @@ class Tiled:
                     f.b.if_then(slab.compare("==", last_slab)),
                     f.loop(row, (row + self.rows).min(bottom)) as r,
                 ):
-                    first = panel * self.vectors
-                    for point in scope.at({m: r}).vectors(n, self.lanes, first, self.vectors):
-                        offset = (r - top) * self.columns + (point.block - first) * self.lanes
-                        point.known[result(stage.dtype)] = f.load(f.address(sums, FLOAT, offset), tile.vector)
-                        for store in stage.stores:
-                            point.store(store)
+                    line = f.address(sums, FLOAT, (r - top) * self.columns)
+                    finish(stage, scope.at({m: r}), panel, self.vectors, self.lanes, line)
 
     @staticmethod
     @contextmanager

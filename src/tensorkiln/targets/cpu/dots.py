@@ -20,6 +20,12 @@ def dot_for(dtype: DType, isa: Isa) -> Dot | None:
     return "fma" if dtype == F32 else "bf16" if dtype == BF16 and isa.bf16 else None
 
 
+def add_in_place(f: Function, a: V, b: V, total: V) -> V:
+    """The float32 multiply-add of x86. LLVM would overwrite a factor that dies here, and copy the sum back."""
+    kind = ir.FunctionType(total.type, [total.type] * 3)
+    return f.b.asm(kind, "vfmadd231ps $2, $1, $0", "=v,v,v,0", [a, b, total], side_effect=False)
+
+
 def multiply_add(f: Function, dot: Dot, a: V, b: V, total: V) -> V:
     """LLVM computes what depends on `a` or `b` alone once for a whole tile."""
     lanes, bits = width_of(total), 32 * width_of(total)

@@ -7,7 +7,7 @@ done, not when every thread has arrived, so a thread that is slow to wake delays
 
 from llvmlite import ir
 
-from tensorkiln.runtime.pool import COUNTER_WORDS, JobField, PoolField, StepField
+from tensorkiln.runtime.pool import COUNTER_WORDS, WORKSPACE_BYTES, JobField, PoolField, StepField
 from tensorkiln.targets.cpu.emit import I1, I8, I32, I64, POINTER, VOID, Function, Int, Integer, V, Variable
 
 #: A pause takes some 20 to 50 ns. A waiting thread yields its core after the first number of them, and an
@@ -15,7 +15,8 @@ from tensorkiln.targets.cpu.emit import I1, I8, I32, I64, POINTER, VOID, Functio
 _PAUSES_BEFORE_YIELD = 2_000
 _PAUSES_BEFORE_SLEEP = 10_000
 
-KERNEL_PARAMETERS = (POINTER, I64, I64)
+#: The arguments, the thread's workspace, the first task and the end task.
+KERNEL_PARAMETERS = (POINTER, POINTER, I64, I64)
 
 
 class _Native(Function):
@@ -56,7 +57,9 @@ def _work(module: V) -> V:
     f.function.linkage = "private"
     job, me = f.args[0], f.integer(f.args[1])
     threads = f.read(job, JobField.THREADS)
+    workspace = f.address(f.follow(job, JobField.WORKSPACES), I8, me * WORKSPACE_BYTES)
     with f.loop(0, f.read(job, JobField.STEP_COUNT)) as number:
+        f.store(I64(-1), workspace)
         step = f.word(f.follow(job, JobField.STEPS), number * len(StepField))
         done = f.word(f.follow(job, JobField.COUNTERS), number * (threads + 1) * COUNTER_WORDS)
         tasks, chunks = f.read(step, StepField.TASKS), f.read(step, StepField.CHUNKS)
@@ -73,7 +76,7 @@ def _work(module: V) -> V:
                 chunk = first + f.update("add", cursor, 0, 1)
                 leave_if(chunk.compare(">=", stop))
                 span = ((tasks * n // chunks).value for n in (chunk, chunk + 1))
-                f.b.call(kernel, [f.follow(step, StepField.ARGUMENTS), *span])
+                f.b.call(kernel, [f.follow(step, StepField.ARGUMENTS), workspace, *span])
                 finished.set(f.b.add(finished.get(), I64(1)))
         with f.b.if_then(f.integer(finished.get()).compare(">", 0)):
             f.update("add", done, 0, f.integer(finished.get()))

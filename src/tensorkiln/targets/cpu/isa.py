@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 class Isa:
     """`lanes` is the number of float32 in a vector; `tiles` are the register tiles as (rows, vectors).
 
+    `paired_tiles` leave room for a second line of weights, where some cores have adders beside their multipliers.
     `bf16` and `vnni` say whether it has the dot products for bfloat16 and for bytes.
     """
 
@@ -16,6 +17,7 @@ class Isa:
     features: str
     lanes: int
     tiles: tuple[tuple[int, int], ...]
+    paired_tiles: tuple[tuple[int, int], ...] = ()
     bf16: bool = False
     vnni: bool = False
 
@@ -29,9 +31,10 @@ _AVX512 = Isa(
     "x86-64-v4",
     "-prefer-256-bit",
     16,
-    ((6, 4), (8, 3), (7, 3), (5, 5), (8, 2), (8, 1), (1, 8)),
+    ((6, 4), (8, 3), (7, 3), (5, 5), (8, 2), (7, 2), (8, 1), (1, 8)),
+    ((8, 2), (7, 2), (9, 2), (10, 2)),
 )
-_AVX2 = Isa("avx2", "x86_64", "x86-64-v3", "+avx2", 8, ((6, 2), (4, 3), (5, 2), (8, 1), (1, 8)))
+_AVX2 = Isa("avx2", "x86_64", "x86-64-v3", "+avx2", 8, ((6, 2), (4, 3), (5, 2), (8, 1), (1, 8)), ((4, 2),))
 
 #: Best first. The runtime holds the CPU features that each one needs.
 ISAS = (

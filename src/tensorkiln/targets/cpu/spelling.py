@@ -298,6 +298,11 @@ class LlvmSpeller(Speller[V]):
         assert self.lanes is not None
         return self.lanes.block
 
+    @property
+    def mask(self) -> V | None:
+        """Its lanes that are within their axis, unless all are."""
+        return self.lanes.mask if self.lanes else None
+
     def holds(self, guards: Iterable[Dim]) -> V | None:
         split = (self.lanes.split(guard) if self.lanes else guard for guard in guards)
         return self.f.both(*(self.position(guard).compare(">=", 0) for guard in split))
@@ -333,7 +338,7 @@ class LlvmSpeller(Speller[V]):
         pointer, width = self._access(
             node.data, node.indices[0], spread=valid is not None and width_of(valid) > 0
         )
-        mask = self.lanes.mask if self.lanes and width else None
+        mask = self.mask if width else None
         if valid is not None and not width_of(valid) and not width_of(pointer):
             pointer = f.select(valid, pointer, f.zeros(max(width, 1) * node.dtype.itemsize))
         else:
@@ -359,7 +364,7 @@ class LlvmSpeller(Speller[V]):
         if store.buffer.dtype == BF16:
             bits = f.b.lshr(*f.alike(f.b.bitcast(value, widened(I32, width_of(value))), I32(16)))
             value = f.b.trunc(bits, widened(I16, width_of(value)))
-        f.store(f.splat(value, width), pointer, self.lanes.mask if self.lanes and width else None)
+        f.store(f.splat(value, width), pointer, self.mask if width else None)
 
     # Loops
 
@@ -426,19 +431,19 @@ class LlvmSpeller(Speller[V]):
             folds.append((fn, dtype, terms, self.accumulator(kind, dtype, width)))
 
         for scope in each(axes, not across and fewest == most <= LONGEST_UNROLLED):
-            mask = scope.lanes.mask if across and scope.lanes else None
+            mask = scope.mask if across else None
             for fn, dtype, terms, total in folds:
                 updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
                 total.set(updated if mask is None else self.f.select(mask, updated, before))
 
         results = []
         for node, (_, dtype, _, total) in zip(nodes, folds):
-            value = self._across_lanes(node.data[0], dtype, total.get()) if across else total.get()
+            value = self.across_lanes(node.data[0], dtype, total.get()) if across else total.get()
             narrower = widened(FLOAT, width_of(value))
             results.append(value if dtype == node.dtype else self.f.b.fptrunc(value, narrower))
         return results
 
-    def _across_lanes(self, kind: str, dtype: DType, value: V) -> V:
+    def across_lanes(self, kind: str, dtype: DType, value: V) -> V:
         while half := width_of(value) // 2:
             halves = (self.f.shuffle(value, value, range(start, start + half)) for start in (0, half))
             value = self.apply(COMBINERS[kind], dtype, *halves)

@@ -25,8 +25,11 @@ from tensorkiln.targets.cpu.driver import KERNEL_PARAMETERS, emit_driver
 from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, V
 from tensorkiln.targets.cpu.isa import ISAS, Isa
 from tensorkiln.targets.cpu.loops import Vectorised
+from tensorkiln.targets.cpu.paired import Paired
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 from tensorkiln.targets.cpu.transposing import Transposing
+from tensorkiln.targets.cpu.winograd import Winograd
+from tensorkiln.targets.cpu.workspace import WORKSPACE
 
 S = TypeVar("S", bound=Stage)
 
@@ -109,11 +112,16 @@ class Cpu:
         if not (dot := dot_for(stage.a.dtype, self.isa)):
             return self.candidates(stage.as_loops(), sizes)
         padding, stage = in_whole_words(stage)
-        packed = (
-            (tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, dot, sizes, wide)
-        )
+        likeliest, *others = Tiled.candidates(stage, self.isa, dot, sizes, wide)
+        shortcuts: list[Winograd | Paired] = list(Winograd.candidates(stage, self.isa, sizes, wide))
+        # It wins only on some CPUs, and only this machine's assembler is there to read its instruction.
+        if self.device and (wide or not shortcuts):
+            shortcuts += Paired.candidates(stage, self.isa, sizes, wide)
+        tactics: list[Tiled | Winograd | Paired] = [likeliest, *shortcuts]
+        tactics += others if wide else others[: 2 - 2 * len(shortcuts)]
+        packed = ((tactic, *tactic.pack(stage)) for tactic in tactics)
         return [
-            (*self._before([*copies, *padding, packing], sizes), Launch(product, tactic))
+            (*self._before([*copies, *padding, *packing], sizes), Launch(product, tactic))
             for tactic, packing, product in packed
         ]
 
@@ -136,6 +144,7 @@ class Cpu:
     def _object_code(self, module: V) -> bytes:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
+        binding.initialize_native_asmparser()
         machine = binding.Target.from_triple(self._triple).create_target_machine(
             self.isa.cpu, self.isa.features, opt=2, reloc="pic", codemodel="small", jit=True
         )
@@ -165,25 +174,25 @@ def _widened(stage: S, *operands: str) -> tuple[list[Loops], S]:
 
 
 def _emit_kernel(module: V, name: str, launch: Launch) -> None:
-    """name(arguments, first task, end task), around a body whose pointers are known not to alias."""
+    """The function that the pool calls, around a body whose pointers are known not to alias."""
     stage = launch.stage
     tactic: Any = launch.tactic
     kinds = [POINTER] * len(stage.buffers) + [I64] * len(stage.symbols)
-    f = Function(module, "body", [*kinds, I64, I64])
+    f = Function(module, "body", [*kinds, POINTER, I64, I64])
     f.function.linkage = "private"
-    *arguments, first, end = f.args
-    pointers = dict(zip(stage.buffers, arguments))
+    *arguments, workspace, first, end = f.args
+    pointers = dict(zip(stage.buffers, arguments)) | {WORKSPACE: workspace}
     for pointer in pointers.values():
         pointer.add_attribute("noalias")
     points: dict[Atom, Int] = {
-        s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(pointers) :])
+        s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(stage.buffers) :])
     }
     with f.loop(f.integer(first), f.integer(end)) as task:
         tactic.emit(stage, LlvmSpeller(f, pointers, points), task)
     f.b.ret_void()
 
     entry = Function(module, name, KERNEL_PARAMETERS)
-    table, *span = entry.args
+    table, *rest = entry.args
     unpacked = [entry.load(entry.address(table, I64, number), kind) for number, kind in enumerate(kinds)]
-    entry.b.call(f.function, [*unpacked, *span])
+    entry.b.call(f.function, [*unpacked, *rest])
     entry.b.ret_void()

@@ -1,0 +1,143 @@
+"""The CPU's tactics that do less arithmetic than their stage asks for, each forced, against the oracle."""
+
+import numpy as np
+import pytest
+from support import assert_close, graph_of, model, random_feeds
+
+import tensorkiln as tk
+from tensorkiln.ir.reference import evaluate
+from tensorkiln.runtime import host
+from tensorkiln.targets.cpu.target import Cpu
+
+every_isa = pytest.mark.parametrize("isa", ["avx512", "avx2"])
+
+
+def forced(proto, tactic, isa="avx512", **options):
+    """An engine whose kernels take the first candidate with a tactic that is written so, where there is one."""
+    if host.missing_features(isa):
+        pytest.skip(f"this CPU has no {isa}")
+    offered = Cpu.candidates
+
+    def candidates(self, stage, sizes, wide=False):
+        field = offered(self, stage, sizes, True)
+        return [next((c for c in field if any(tactic in repr(x.tactic) for x in c)), field[0])]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Cpu, "candidates", candidates)
+        engine = tk.build(proto, f"cpu:{isa}", **options)
+    assert any(tactic in step.tactic for step in engine.program.plan.steps)
+    return engine
+
+
+def truth(proto, feeds):
+    return {name: y.astype(np.float32) for name, y in evaluate(graph_of(proto), feeds, oracle=True).items()}
+
+
+def conv(shape, w, attributes="pads = [1, 1, 1, 1]"):
+    return model(
+        f"(float[{shape}] x) => (float[?, ?, ?, ?] y) {{ c = Conv <{attributes}> (x, w, b) y = Relu(c) }}",
+        w=w,
+        b=w[:1],
+    )
+
+
+def product(rows, w):
+    k, n = w if isinstance(w, tuple) else w.shape
+    return model(f"(float[{rows}, {k}] x) => (float[{rows}, {n}] y) {{ y = MatMul(x, w) }}", w=w)
+
+
+CONVS = {
+    "ragged": conv("2, 19, 23, 17", (37, 19, 3, 3)),
+    "unpadded": conv("1, 16, 27, 30", (16, 16, 3, 3), "pads = [0, 0, 0, 0]"),
+    "unevenly padded": conv("1, 32, 21, 26", (80, 32, 3, 3), "pads = [2, 0, 1, 3]"),
+    "grouped": conv("1, 48, 40, 41", (40, 24, 3, 3), "pads = [1, 1, 1, 1], group = 2"),
+}
+PRODUCTS = {
+    "ragged": product(37, (70, 75)),
+    "several slabs and blocks": product(150, (1601, 65)),
+    "strided convolution": conv("2, 11, 13, 14", (70, 11, 3, 3), "pads = [1, 1, 1, 1], strides = [2, 2]"),
+    "grouped convolution": conv("1, 140, 5, 6", (130, 70, 1, 1), "group = 2"),
+    "before a norm": model(
+        "(float[2, 20, 96] x) => (float[2, 20, 96] y) { p = MatMul(x, w) s = Add(p, x) y = LayerNormalization(s, g) }",
+        w=(96, 96),
+        g=(96,),
+    ),
+}
+
+
+@every_isa
+@pytest.mark.parametrize("side", [2, 4])
+@pytest.mark.parametrize("name", CONVS)
+def test_winograd(name, side, isa):
+    feeds = random_feeds(CONVS[name])
+    assert_close(forced(CONVS[name], f"Winograd(side={side}", isa).run(feeds), truth(CONVS[name], feeds))
+
+
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd_at_any_size(side):
+    proto = conv("n, 16, h, w", (24, 16, 3, 3))
+    shapes = {"x": ((1, 16, 1, 1), (1, 16, 24, 24), (3, 16, 70, 70))}
+    engine = forced(proto, f"Winograd(side={side}", shapes=shapes)
+    for n, h, w in [(1, 1, 1), (3, 5, 2), (1, 24, 24), (2, 67, 33)]:
+        feeds = random_feeds(proto, n=n, h=h, w=w)
+        assert_close(engine.run(feeds), truth(proto, feeds))
+
+
+@every_isa
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_paired(name, isa):
+    feeds = random_feeds(PRODUCTS[name])
+    assert_close(forced(PRODUCTS[name], "Paired", isa).run(feeds), truth(PRODUCTS[name], feeds))
+
+
+def test_paired_at_any_size():
+    proto = product("m", (100, 70))
+    engine = forced(proto, "Paired", shapes={"x": ((1, 100), (40, 100), (600, 100))})
+    for m in (1, 7, 40, 599):
+        feeds = random_feeds(proto, m=m)
+        assert_close(engine.run(feeds), truth(proto, feeds))
+
+
+def test_paired_is_as_accurate_whatever_the_scales_of_rows_columns_and_steps():
+    rng = np.random.default_rng(0)
+    rows, steps, columns = (10.0 ** rng.uniform(-6, 6, shape) for shape in ((40, 1), (200,), (64,)))
+    x, w = np.abs(rng.standard_normal((40, 200))), rng.standard_normal((200, 64))
+    proto = product(40, (w / steps[:, None] * columns).astype(np.float32))
+    found = forced(proto, "Paired").run({"x": (x * rows * steps).astype(np.float32)})
+    assert_close({"y": found["y"] / rows / columns}, {"y": x @ w}, 5e-6)
+
+
+def test_paired_keeps_small_sums_of_sparse_weights():
+    """As a filter bank must, whose results go into a logarithm."""
+    w = np.maximum(1 - np.abs(np.arange(200)[:, None] - 3 * np.arange(64)) / 3, 0).astype(np.float32)
+    x = (10.0 ** np.linspace(8, -8, 200) * np.ones((20, 1))).astype(np.float32)
+    np.testing.assert_allclose(forced(product(20, w), "Paired").run({"x": x})["y"], x.astype(float) @ w, 1e-6)
+
+
+def test_paired_keeps_zeros_and_infinities():
+    w = np.random.default_rng(0).standard_normal((64, 96)).astype(np.float32)
+    w[:, 5], w[9, 70] = 0, np.inf
+    proto = product(20, w)
+    engine, feeds = forced(proto, "Paired"), random_feeds(proto)
+    feeds["x"][3] = 0
+    for special in (1.0, np.inf, np.nan):
+        feeds["x"][7, 11] = special
+        with np.errstate(invalid="ignore"):
+            found, expected = engine.run(feeds), truth(proto, feeds)
+        assert_close(found, expected)
+        np.testing.assert_array_equal(found["y"] == 0, expected["y"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "proto"),
+    [("Winograd", CONVS["ragged"]), ("Paired", PRODUCTS["strided convolution"])],
+    ids=[0, 1],
+)
+def test_taps_keep_the_bits_and_a_refit_takes_effect(tactic, proto):
+    feeds, engine = random_feeds(proto), forced(proto, tactic, refittable=True)
+    before, tapped = engine.run(feeds)["y"], forced(proto, tactic, taps=["c"]).run(feeds)
+    np.testing.assert_array_equal(tapped["y"], before)
+    np.testing.assert_array_equal(np.maximum(tapped["c"], 0), before)
+    weights = {w.name: np.frombuffer(w.raw_data, np.float32).reshape(w.dims) for w in proto.graph.initializer}
+    engine.refit({name: -w for name, w in weights.items()})
+    assert_close(engine.run(feeds), {"y": np.maximum(-tapped["c"], 0)})
