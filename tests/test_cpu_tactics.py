@@ -1,4 +1,4 @@
-"""The CPU's tactics that do less arithmetic than their stage asks for, each forced, against the oracle."""
+"""The CPU's special tactics, each forced whether or not it would win, against the oracle."""
 
 import numpy as np
 import pytest
@@ -141,3 +141,62 @@ def test_taps_keep_the_bits_and_a_refit_takes_effect(tactic, proto):
     weights = {w.name: np.frombuffer(w.raw_data, np.float32).reshape(w.dims) for w in proto.graph.initializer}
     engine.refit({name: -w for name, w in weights.items()})
     assert_close(engine.run(feeds), {"y": np.maximum(-tapped["c"], 0)})
+
+
+WINDOWS = {
+    "depthwise": (37, "Conv <pads = [1, 1, 1, 1], group = 37> (c, small)"),
+    "strided": (64, "Conv <pads = [2, 1, 2, 3], strides = [2, 2], group = 64> (c, large)"),
+    "pool": (20, "MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (c)"),
+}
+
+
+@every_isa
+@pytest.mark.parametrize("name", WINDOWS)
+def test_sliding(name, isa):
+    c, window = WINDOWS[name]
+    proto = model(
+        f"(float[n, {c}, h, w] x) => (float[?, ?, ?, ?] y) {{ c = Conv(x, mix) s = {window} y = Conv(s, mix) }}",
+        mix=(c, c, 1, 1),
+        small=(c, 1, 3, 3),
+        large=(c, 1, 5, 5),
+    )
+    engine = forced(proto, "Sliding", isa, shapes={"x": ((1, c, 1, 1), (1, c, 9, 9), (2, c, 90, 90))})
+    for n, h, w in [(1, 1, 1), (2, 4, 2), (1, 9, 9), (2, 7, 83)]:
+        feeds = random_feeds(proto, n=n, h=h, w=w)
+        assert_close(engine.run(feeds), truth(proto, feeds))
+
+
+@every_isa
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 1e-2), ("bf16", 6e-2)])
+def test_interleaving(channels, precision, tolerance, isa):
+    proto = conv(f"n, {channels}, 5, w", (8, channels, 3, 3))
+    shapes = {"x": ((1, channels, 5, 1), (1, channels, 5, 40), (2, channels, 5, 600))}
+    engine = forced(proto, "Interleaving", isa, precision=precision, shapes=shapes)
+    for n, w in [(1, 1), (2, 14), (1, 40), (2, 577)]:
+        feeds = random_feeds(proto, n=n, w=w)
+        assert_close(engine.run(feeds), truth(proto, feeds), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("isa", "precision", "dot", "tolerance"),
+    [("avx512", "fp32", "fma", 2e-5), ("avx2", "bf16", "fma", 6e-2), ("avx512bf16", "bf16", "bf16", 6e-2)],
+)
+@pytest.mark.parametrize(("depth", "width"), [(7, 19), (128, 128)])
+def test_attention_at_any_length(depth, width, isa, precision, dot, tolerance):
+    """The longest has more keys than a thread's workspace holds."""
+    proto = model(
+        f"""(float[2, m, {depth}] q, float[2, n, {depth}] k, float[2, n, {width}] v) => (float[2, m, {width}] y) {{
+            t = Transpose <perm = [0, 2, 1]> (k)
+            s = MatMul(q, t)
+            scaled = Mul(s, scale)
+            p = Softmax(scaled)
+            y = MatMul(p, v)
+        }}""",
+        scale=depth**-0.5,
+    )
+    engine = forced(proto, "Blocked", isa, precision=precision)
+    assert any(f"dot='{dot}'" in step.tactic for step in engine.program.plan.steps)
+    for m, n in [(1, 1), (70, 97), (33, 192), (70, 4301)]:
+        feeds = random_feeds(proto, m=m, n=n)
+        assert_close(engine.run(feeds), truth(proto, feeds), tolerance)

@@ -23,6 +23,8 @@ from tensorkiln.targets.cpu.spelling import LlvmSpeller
 _TALLEST_BLOCK = 256
 #: Enough tasks that threads which finish early have something to take.
 _ENOUGH_TASKS = 48
+#: With fewer rows, it is better that each thread reads only half of the weights.
+_FEWEST_HALVED = 96
 
 
 def in_whole_words(stage: Contraction) -> tuple[list[Loops], Contraction]:
@@ -41,8 +43,8 @@ class Tiled:
     """A task is `tiles` register tiles of `rows` by `vectors`, all against one panel of packed weights.
 
     It works through the panel in slabs of about `depth` lines, which stay in cache for all of its tiles
-    while the next slab is prefetched. With `panels_outermost`, neighbouring tasks share their weights;
-    otherwise they share their activations. A line holds a word for each column, which for narrow types is
+    while the next slab is prefetched. Tasks go through a `band` of so many blocks of rows, panel by panel,
+    before the next band. A line holds a word for each column, which for narrow types is
     several steps along k.
     """
 
@@ -51,7 +53,7 @@ class Tiled:
     lanes: int
     tiles: int
     depth: int
-    panels_outermost: bool
+    band: int
     dot: Dot
 
     @classmethod
@@ -69,9 +71,12 @@ class Tiled:
             # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
             tallest = min(_TALLEST_BLOCK, max(2**17 // k, 128)) // rows
             blocks = max(-(-row_tiles // tallest), min(-(-_ENOUGH_TASKS // panels), row_tiles // 4))
-            yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n > m, dot)
-            if wide:
-                yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, taps * n <= m, dot)
+            # In two bands, each of two threads has the rows that it had in the step before.
+            halves = 2 if m >= _FEWEST_HALVED else 1
+            blocks += -blocks % halves
+            bands = [blocks // halves, 1] if taps * n > m else [1, blocks // halves]
+            for band in dict.fromkeys([*bands, blocks] if wide else bands[:1]):
+                yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, band, dot)
 
     @property
     def columns(self) -> int:
@@ -83,8 +88,8 @@ class Tiled:
 
     def _extents(self, stage: Contraction) -> list[Dim]:
         batch, m, n = (axis.extent for axis in stage.axes)
-        blocks, panels = dims.ceildiv(m, self.rows * self.tiles), dims.ceildiv(n, self.columns)
-        return [batch, panels, blocks] if self.panels_outermost else [batch, blocks, panels]
+        bands = dims.ceildiv(m, self.rows * self.tiles * self.band)
+        return [batch, bands, dims.ceildiv(n, self.columns), self.band]
 
     def tasks(self, stage: Contraction) -> Dim:
         return dims.product(self._extents(stage))
@@ -99,12 +104,10 @@ class Tiled:
 
     def emit(self, stage: Contraction, root: LlvmSpeller, task: Int) -> None:
         f, (batch, m, n) = root.f, stage.axes
-        item, block, panel = root.unflatten(task, self._extents(stage))
-        if self.panels_outermost:
-            block, panel = panel, block
+        item, band, panel, block = root.unflatten(task, self._extents(stage))
         scope = root.at({batch: item})
         height, taps, k = map(scope.position, (m.extent, stage.tap.extent, stage.k.extent // per_word(stage)))
-        top = block * (self.rows * self.tiles)
+        top = (band * self.band + block) * (self.rows * self.tiles)
         bottom = (top + self.rows * self.tiles).min(height)
         panel_number = item * scope.position(dims.ceildiv(n.extent, self.columns)) + panel
         weights = f.address(scope.pointers[stage.b.data], FLOAT, panel_number * taps * k * self.columns)

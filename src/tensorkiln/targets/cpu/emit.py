@@ -19,6 +19,11 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER, VOID, FLOAT = ir.PointerType(), ir.VoidType(), ir.FloatType()
 
 
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 def element_type(dtype: DType) -> V:
     """In registers, where a bfloat16 is the float32 of the same value."""
     if dtype == BF16:
@@ -105,8 +110,10 @@ class Variable:
 
 
 class Function:
-    def __init__(self, module: V, name: str, parameters: Sequence[V], returns: V = VOID) -> None:
-        self.module = module
+    def __init__(
+        self, module: V, name: str, parameters: Sequence[V], returns: V = VOID, has_bf16: bool = False
+    ) -> None:
+        self.module, self.has_bf16 = module, has_bf16
         self.function = ir.Function(module, ir.FunctionType(returns, parameters), name)
         self.function.attributes.add("nounwind")
         self.args = self.function.args
@@ -224,6 +231,31 @@ class Function:
     def prefetch(self, pointer: V) -> None:
         """For reading, into the second-level cache."""
         self.call("llvm.prefetch.p0", VOID, pointer, I32(0), I32(2), I32(1))
+
+    def interleave(self, vectors: Sequence[V]) -> V:
+        """One long vector: the first lane of each, then the second of each, and so on."""
+        width, parts = width_of(vectors[0]), list(vectors)
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]])
+            parts = [self.shuffle(a, b, range(2 * width_of(a))) for a, b in pairs]
+        return self.shuffle(
+            parts[0], parts[0], [n * width + i for i in range(width) for n in range(len(vectors))]
+        )
+
+    def bf16_bits(self, x: V) -> V:
+        """Of float32 that are bfloat16 already."""
+        bits = self.b.lshr(*self.alike(self.b.bitcast(x, widened(I32, width_of(x))), I32(16)))
+        return self.b.trunc(bits, widened(I16, width_of(x)))
+
+    def from_bf16_bits(self, bits: V) -> V:
+        width = width_of(bits)
+        return self.b.bitcast(
+            self.b.shl(*self.alike(self.b.zext(bits, widened(I32, width)), I32(16))), widened(FLOAT, width)
+        )
+
+    def rounded_bf16_bits(self, x: V) -> V:
+        """By the instruction for it, which takes subnormal numbers for zero as the dot products do."""
+        return self.b.bitcast(self.b.fptrunc(x, widened(_BFloat(), width_of(x))), widened(I16, width_of(x)))
 
     def transpose(self, rows: Sequence[V]) -> list[V]:
         """A square of vectors. Interleaving rows i and i + n/2, log2(n) times, transposes it."""

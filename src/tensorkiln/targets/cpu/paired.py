@@ -160,7 +160,7 @@ class Paired:
         extents = self._extents(stage)
         item, block, panel = root.unflatten(task, extents)
         emitter = _Task(self, stage, root.at({stage.axes[0]: item}), block)
-        with workspace.unless_it_holds(root, task // root.position(extents[2])):
+        with root.f.b.if_then(workspace.claim(root, task // root.position(extents[2]))):
             emitter.scale_rows()
         emitter.multiply(panel, item * root.position(extents[2]) + panel)
 

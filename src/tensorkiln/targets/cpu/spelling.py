@@ -23,7 +23,6 @@ from tensorkiln.targets import approximations
 from tensorkiln.targets.cpu.emit import (
     FLOAT,
     I8,
-    I16,
     I32,
     I64,
     Function,
@@ -145,6 +144,8 @@ def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
     kind = widened(element_type(new), width_of(x))
     if not {F16, BF16}.isdisjoint((old, new)) and F32 not in (old, new):
         return s(source.cast(F32).cast(new))  # The hardware converts these only to and from float32.
+    if new == BF16 and s.f.has_bf16:
+        return s.f.from_bf16_bits(s.f.rounded_bf16_bits(x))
     if BF16 in (old, new):
         return x if old == BF16 else s(rounded_to_bits(source, 7))
     if new == BOOL:
@@ -345,8 +346,7 @@ class LlvmSpeller(Speller[V]):
             mask = f.both(mask, valid)
         value = f.load(pointer, widened(memory_type(node.dtype), width), mask)
         if node.dtype == BF16:
-            bits = f.b.shl(*f.alike(f.b.zext(value, widened(I32, width)), I32(16)))
-            return f.b.bitcast(bits, widened(FLOAT, width))
+            return f.from_bf16_bits(value)
         return f.b.icmp_unsigned("!=", value, ir.Constant(value.type, None)) if node.dtype == BOOL else value
 
     def store(self, store: Store) -> None:
@@ -362,8 +362,7 @@ class LlvmSpeller(Speller[V]):
         if store.buffer.dtype == BOOL:
             value = f.b.zext(value, widened(I8, width_of(value)))
         if store.buffer.dtype == BF16:
-            bits = f.b.lshr(*f.alike(f.b.bitcast(value, widened(I32, width_of(value))), I32(16)))
-            value = f.b.trunc(bits, widened(I16, width_of(value)))
+            value = f.bf16_bits(value)
         f.store(f.splat(value, width), pointer, self.mask if width else None)
 
     # Loops
@@ -371,9 +370,14 @@ class LlvmSpeller(Speller[V]):
     def vectors(
         self, axis: Axis, width: int, first: Integer = 0, count: Integer | None = None
     ) -> Iterator[LlvmSpeller]:
-        """Scopes for `count` vectors along `axis` from vector `first`: a loop over whole ones, then the tail."""
+        """Scopes for `count` vectors along `axis` from vector `first`, a multiple of that: whole ones, then the tail."""
         f, extent = self.f, self.position(axis.extent)
         whole = extent // width
+        if isinstance(count, int) and dims.mod(axis.extent, count * width) == 0:
+            # A loop of a known length can be unrolled.
+            with f.loop(0, count) as number:
+                yield self.at({}, Lanes(axis, width, number + first))
+            return
         stop = whole + 1 if count is None else f.integer(first) + count
         if not dims.at_most(axis.extent + 1, width):
             with f.loop(first, stop.min(whole)) as block:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite
 from llvmlite import binding, ir
@@ -23,15 +23,15 @@ from tensorkiln.targets.cpu.contraction import Tiled, in_whole_words
 from tensorkiln.targets.cpu.dots import dot_for
 from tensorkiln.targets.cpu.driver import KERNEL_PARAMETERS, emit_driver
 from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, V
+from tensorkiln.targets.cpu.interleaving import Interleaving
 from tensorkiln.targets.cpu.isa import ISAS, Isa
 from tensorkiln.targets.cpu.loops import Vectorised
 from tensorkiln.targets.cpu.paired import Paired
+from tensorkiln.targets.cpu.sliding import Sliding
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 from tensorkiln.targets.cpu.transposing import Transposing
 from tensorkiln.targets.cpu.winograd import Winograd
 from tensorkiln.targets.cpu.workspace import WORKSPACE
-
-S = TypeVar("S", bound=Stage)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Cpu:
             "fp16": 0.9,
             "fp32": 1,
         }
-        return Abilities(speeds, frozenset(["fp16", "fp32"]), U8, 1, rows_are_cheap=True)
+        return Abilities(speeds, frozenset(["bf16", "fp16", "fp32"]), U8, 1, rows_are_cheap=True)
 
     @property
     def device(self) -> str | None:
@@ -84,11 +84,9 @@ class Cpu:
     def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
         plain = stage.untapped
         if isinstance(stage, Attention):
-            copies, stage = _widened(stage, "q", "k", "v")
-            tactics = Blocked.candidates(stage, self.isa, sizes)
-            return [(*self._before(copies, sizes), Launch(stage, tactic)) for tactic in tactics]
+            return [(Launch(stage, tactic),) for tactic in Blocked.candidates(stage, self.isa, sizes)]
         if isinstance(plain, Loops):
-            kinds = (Transposing, Vectorised)
+            kinds = (Sliding, Interleaving, Transposing, Vectorised)
             return [(Launch(stage, t),) for kind in kinds for t in kind.candidates(plain, self.isa, sizes)]
         assert isinstance(stage, Contraction)
         if not stage.reduces_rows and all(
@@ -108,7 +106,7 @@ class Cpu:
     def _products(self, stage: Contraction, sizes: Sizes, wide: bool) -> list[Candidate]:
         copies: list[Loops] = []
         if stage.dtype == F32 and not dot_for(stage.a.dtype, self.isa):
-            copies, stage = _widened(replace(stage, b=stage.b.cast(F32)), "a")
+            copies, stage = _widened(stage)
         if not (dot := dot_for(stage.a.dtype, self.isa)):
             return self.candidates(stage.as_loops(), sizes)
         padding, stage = in_whole_words(stage)
@@ -128,7 +126,7 @@ class Cpu:
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         for launch in launches:
             module, name = self._module(), f"kernel_{launch.digest}"
-            _emit_kernel(module, name, launch)
+            _emit_kernel(module, name, launch, self.isa)
             yield Code(name, self._object_code(module))
 
     def driver(self) -> Code:
@@ -158,27 +156,20 @@ class Cpu:
         return bytes(machine.emit_object(parsed))
 
 
-def _widened(stage: S, *operands: str) -> tuple[list[Loops], S]:
-    """Float32 copies of the buffers that these operands load, and the stage that reads the copies."""
-    copies: list[Loops] = []
-    for buffer in dict.fromkeys(getattr(stage, name).data for name in operands):
-        if buffer.dtype != F32:
-            whole = Axis("element", buffer.size)
-            copy, wide = tabulate(stage, expr.load(buffer, whole.dim).cast(F32), [whole])
-            loads = {name: x for name in operands if (x := getattr(stage, name)).data == buffer}
-            changes: dict[str, Any] = {
-                n: expr.load(wide.data, x.indices[0], x.indices[1:]) for n, x in loads.items()
-            }
-            copies, stage = [*copies, copy], replace(stage, **changes)
-    return copies, stage
+def _widened(stage: Contraction) -> tuple[list[Loops], Contraction]:
+    """A float32 copy of the buffer that `a` loads, and the stage that reads the copy."""
+    buffer, (offset, *guards) = stage.a.data, stage.a.indices
+    whole = Axis("element", buffer.size)
+    copy, wide = tabulate(stage, expr.load(buffer, whole.dim).cast(F32), [whole])
+    return [copy], replace(stage, a=expr.load(wide.data, offset, guards), b=stage.b.cast(F32))
 
 
-def _emit_kernel(module: V, name: str, launch: Launch) -> None:
+def _emit_kernel(module: V, name: str, launch: Launch, isa: Isa) -> None:
     """The function that the pool calls, around a body whose pointers are known not to alias."""
     stage = launch.stage
     tactic: Any = launch.tactic
     kinds = [POINTER] * len(stage.buffers) + [I64] * len(stage.symbols)
-    f = Function(module, "body", [*kinds, POINTER, I64, I64])
+    f = Function(module, "body", [*kinds, POINTER, I64, I64], has_bf16=isa.bf16)
     f.function.linkage = "private"
     *arguments, workspace, first, end = f.args
     pointers = dict(zip(stage.buffers, arguments)) | {WORKSPACE: workspace}

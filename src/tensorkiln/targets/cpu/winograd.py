@@ -135,7 +135,7 @@ class Winograd:
         item, block, panel = root.unflatten(task, extents)
         emitter = _Task(self, stage, root.at({stage.axes[0]: item}), self._grid(stage, self.side), block)
         with (
-            workspace.unless_it_holds(root, task // root.position(extents[2])),
+            f.b.if_then(workspace.claim(root, task // root.position(extents[2]))),
             f.loop(0, emitter.count) as patch,
         ):
             emitter.transform_input(patch)

@@ -1,8 +1,5 @@
 """The memory that each thread keeps from one task of a step to the next."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from tensorkiln.ir.expr import Buffer
 from tensorkiln.ir.types import F32
 from tensorkiln.runtime.pool import WORKSPACE_BYTES
@@ -21,10 +18,9 @@ def start(scope: LlvmSpeller) -> V:
     return scope.f.address(scope.pointers[WORKSPACE], FLOAT, _HEADER)
 
 
-@contextmanager
-def unless_it_holds(scope: LlvmSpeller, number: Int) -> Iterator[None]:
-    """Around the code that fills it for the tasks that share this number."""
+def claim(scope: LlvmSpeller, number: Int) -> V:
+    """Takes it for the tasks that share this number. True if it has yet to be filled for them."""
     f, header = scope.f, scope.pointers[WORKSPACE]
-    with f.b.if_then(number.compare("!=", f.integer(f.load(header, I64)))):
-        f.store(number.value, header)
-        yield
+    held = f.integer(f.load(header, I64))
+    f.store(number.value, header)
+    return number.compare("!=", held)
