@@ -94,6 +94,9 @@ def test_a_plan_gives_the_same_answer_on_every_target(name, target, plans):
     if target != "interpreter" and host.missing_features(target[4:]):
         pytest.skip(f"this CPU is no {target}")
     proto, plan = MODELS[name], plans[name]
+    if target == "interpreter":
+        # It has no true bfloat16, which is what attention takes beside INT8 on some CPUs.
+        plan = json.loads(plan.text().replace('"bf16"', '"fp32"'))
     other = interpreted(proto, plan) if target == "interpreter" else tk.build(proto, target, plan)
     assert relative_error(*(e.run(unseen(proto))["y"] for e in (other, tk.build(proto, "cpu", plan)))) < 3e-3
 
