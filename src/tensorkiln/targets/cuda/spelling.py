@@ -16,7 +16,7 @@ from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.ir.stage import Stage, Store
+from tensorkiln.ir.stage import Loops, Stage, Store
 from tensorkiln.ir.types import BOOL, F32, I8, I32, U8, DType, identity_of, is_float
 from tensorkiln.targets import approximations
 
@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from tensorkiln.targets.cuda.kernels import combine_max, combine_min, combine_prod, combine_sum
-from tensorkiln.targets.cuda.kernels import floor_divide, raise_flag
+from tensorkiln.targets.cuda.kernels import begin, floor_divide, raise_flag
 """
 
 
@@ -251,6 +251,11 @@ class TritonSpeller(Speller[str]):
         )
         return self.hook.let(f"{loaded} != 0" if node.dtype == BOOL else loaded)
 
+    def copy(self, node: Expr, destination: str) -> None:
+        """Starts a load into shared memory, of a whole block with zeros past the extents."""
+        address, mask = self._access(node.data, node.indices[0], node.indices[1:], self.points)
+        self.hook.write(f"async_copy_global_to_shared({destination}, {address}, {mask or None})")
+
     def operand(self, value: Expr) -> str:
         """`value` as a whole block over this scope's axes, with zeros past their extents."""
         if value.op == "load":
@@ -263,7 +268,8 @@ class TritonSpeller(Speller[str]):
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
         if store.role == "flag":
             where = " & ".join([self(store.value), *self.in_range(store.value.free)])
-            self.hook.write(f"raise_flag(args[{self.stage.buffers.index(store.buffer)}], {where})")
+            flag = f"args[{self.stage.buffers.index(store.buffer)}]"
+            self.hook.write(f"raise_flag({flag}, {where}, {not isinstance(self.stage, Loops)})")
             return
         value = self(store.combined.cast(I8) if store.buffer.dtype == BOOL else store.combined)
         address, mask = self._access(store.buffer, store.offset, (), set(spanning))
