@@ -41,8 +41,7 @@ def on_the_host(call):
     return np.array(call()), timer
 
 
-def ours(name, path, feeds, args):
-    start = time.perf_counter()
+def shapes_for(path, feeds):
     shapes = {key: array.shape for key, array in feeds.items()}
     if (second := Path(path).with_suffix(".2.npz")).exists():
         # One engine for both sizes, tuned for the one that is timed.
@@ -50,6 +49,11 @@ def ours(name, path, feeds, args):
         shapes = {
             k: (tuple(map(min, s, others[k])), s, tuple(map(max, s, others[k]))) for k, s in shapes.items()
         }
+    return shapes
+
+
+def ours(name, path, feeds, args):
+    start, shapes = time.perf_counter(), shapes_for(path, feeds)
     engine = tk.build(path, args.target, "fp16" if args.target == "cuda" else "fp32", shapes)
     print(f"{name}: built for {engine.target} in {time.perf_counter() - start:.1f} s", file=sys.stderr)
     output, timer = on_the_host(lambda: next(iter(engine.run(feeds).values())))
