@@ -179,11 +179,14 @@ class Chooser:
             guarded = self.refittable and is_lowered and not self._misfit(layer, name)
             rescaled = is_lowered and layer.has_weights and (guarded or _has_odd_channels(layer))
             is_spilled = is_lowered and self.target.speeds[name] > 1 and self._result_fits(layer)
+            # Rounding a transformer's residual stream to bfloat16 would be much of the error.
+            is_spared = name == "bf16" and self.target.rows_are_cheap and isinstance(layer.value.op, p.MatMul)
             return [
                 Choice(
                     Rounded(name),
                     setting.why,
                     rescaled,
+                    shared=Rounded("fp32") if is_spared else None,
                     spilled=Rounded(name) if is_spilled else None,
                     guarded=guarded,
                 )
