@@ -9,7 +9,7 @@ from tensorkiln.ir.reference import evaluate
 from tensorkiln.runtime import host
 from tensorkiln.targets.cpu.target import Cpu
 
-every_isa = pytest.mark.parametrize("isa", ["avx512", "avx2"])
+every_isa = pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
 
 
 def forced(proto, tactic, isa="avx512", **options):
@@ -83,7 +83,7 @@ def test_winograd_at_any_size(side):
         assert_close(engine.run(feeds), truth(proto, feeds))
 
 
-@every_isa
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_paired(name, isa):
     feeds = random_feeds(PRODUCTS[name])
@@ -180,7 +180,12 @@ def test_interleaving(channels, precision, tolerance, isa):
 
 @pytest.mark.parametrize(
     ("isa", "precision", "dot", "tolerance"),
-    [("avx512", "fp32", "fma", 2e-5), ("avx2", "bf16", "fma", 6e-2), ("avx512bf16", "bf16", "bf16", 6e-2)],
+    [
+        ("avx512", "fp32", "fma", 2e-5),
+        ("neon", "fp32", "fma", 2e-5),
+        ("avx2", "bf16", "fma", 6e-2),
+        ("avx512bf16", "bf16", "bf16", 6e-2),
+    ],
 )
 @pytest.mark.parametrize(("depth", "width"), [(7, 19), (128, 128)])
 def test_attention_at_any_length(depth, width, isa, precision, dot, tolerance):

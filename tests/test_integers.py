@@ -66,7 +66,7 @@ every_model = pytest.mark.parametrize("name", MODELS)
 
 
 @every_model
-@pytest.mark.parametrize("isa", ["avx512bf16", "avx512", "avx2vnni", "avx2", "neon"])
+@pytest.mark.parametrize("isa", ["avx512bf16", "avx512", "avx2vnni", "avx2", "neondot", "neon"])
 def test_integer_products_are_exact_on_the_cpu(name, isa):
     if host.missing_features(isa):
         pytest.skip(f"this CPU has no {isa}")

@@ -1,7 +1,9 @@
 """What this machine's CPU can do, and how much of it this process may use."""
 
+import ctypes
 import math
 import os
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,12 +21,19 @@ _REQUIRED = {
     "avx512": _AVX512,
     "avx2vnni": (*_AVX2, "avxvnni"),
     "avx2": _AVX2,
+    "neondot": ("neon", "dotprod"),
     "neon": ("neon",),
 }
+#: The key under which Linux tells what an Arm CPU has, and the bit for the dot products.
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @cache
 def _features() -> frozenset[str]:
+    if platform.machine() == "aarch64":
+        # Every such CPU has NEON. LLVM does not look for the dot products.
+        has_dots = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
+        return frozenset(["neon", "dotprod"] if has_dots else ["neon"])
     return frozenset(name for name, is_present in binding.get_host_cpu_features().items() if is_present)
 
 

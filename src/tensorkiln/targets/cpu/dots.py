@@ -4,17 +4,20 @@ from typing import Literal
 
 from llvmlite import ir
 
+from tensorkiln.ir import types
 from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.types import F32, U8, DType
-from tensorkiln.targets.cpu.emit import I16, I32, Function, V, width_of
+from tensorkiln.targets.cpu.emit import I8, I16, I32, Function, V, width_of
 from tensorkiln.targets.cpu.isa import Isa
 
-#: The byte products take unsigned activations and signed weights, and are all exact.
-Dot = Literal["fma", "bf16", "vnni", "pairs", "bytes"]
+#: The byte products are all exact. Weights are signed, and activations unsigned except in "sdot".
+Dot = Literal["fma", "bf16", "vnni", "sdot", "pairs", "bytes"]
 
 
 def dot_for(dtype: DType, isa: Isa) -> Dot | None:
     """For activations of this type."""
+    if dtype == types.I8 and isa.sdot:
+        return "sdot"
     if dtype == U8:
         return "vnni" if isa.vnni else "pairs" if isa.architecture == "x86_64" else "bytes"
     return "fma" if dtype == F32 else "bf16" if dtype == BF16 and isa.bf16 else None
@@ -31,6 +34,9 @@ def multiply_add(f: Function, dot: Dot, a: V, b: V, total: V) -> V:
     lanes, bits = width_of(total), 32 * width_of(total)
     if dot == "fma":
         return f.intrinsic("fma", a, b, total)
+    if dot == "sdot":
+        a, b = (f.b.bitcast(x, ir.VectorType(I8, 16)) for x in (a, b))
+        return f.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, a, b)
     if dot != "bytes" and dot != "pairs":
         name = "avx512bf16.dpbf16ps" if dot == "bf16" else "avx512.vpdpbusd"
         return f.call(f"llvm.x86.{name}.{bits}", total.type, total, a, b)

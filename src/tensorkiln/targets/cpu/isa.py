@@ -8,7 +8,8 @@ class Isa:
     """`lanes` is the number of float32 in a vector; `tiles` are the register tiles as (rows, vectors).
 
     `paired_tiles` leave room for a second line of weights, where some cores have adders beside their multipliers.
-    `bf16` and `vnni` say whether it has the dot products for bfloat16 and for bytes.
+    `bf16` and `vnni` say whether it has the dot products for bfloat16 and for bytes, and `sdot` whether it
+    has Arm's, in which both operands are signed.
     """
 
     name: str
@@ -20,6 +21,7 @@ class Isa:
     paired_tiles: tuple[tuple[int, int], ...] = ()
     bf16: bool = False
     vnni: bool = False
+    sdot: bool = False
 
     def extended(self, suffix: str, features: str, bf16: bool = False) -> "Isa":
         return replace(self, name=self.name + suffix, features=self.features + features, bf16=bf16, vnni=True)
@@ -35,6 +37,7 @@ _AVX512 = Isa(
     ((8, 2), (7, 2), (9, 2), (10, 2)),
 )
 _AVX2 = Isa("avx2", "x86_64", "x86-64-v3", "+avx2", 8, ((6, 2), (4, 3), (5, 2), (8, 1), (1, 8)), ((4, 2),))
+_NEON = Isa("neon", "aarch64", "generic", "+neon", 4, ((6, 4), (8, 3), (7, 3), (8, 2), (8, 1), (1, 8)))
 
 #: Best first. The runtime holds the CPU features that each one needs.
 ISAS = (
@@ -43,5 +46,6 @@ ISAS = (
     _AVX512,
     _AVX2.extended("vnni", ",+avxvnni"),
     _AVX2,
-    Isa("neon", "aarch64", "generic", "+neon", 4, ((6, 4), (8, 3), (7, 3), (8, 2), (8, 1), (1, 8))),
+    replace(_NEON, name="neondot", features="+neon,+dotprod", sdot=True),
+    _NEON,
 )

@@ -14,7 +14,7 @@ from tensorkiln.errors import Error
 from tensorkiln.ir import expr
 from tensorkiln.ir.dims import Atom, Axis, Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, stride
-from tensorkiln.ir.types import F32, U8
+from tensorkiln.ir.types import F32, I8, U8
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, source_digest, tabulate
@@ -58,12 +58,14 @@ class Cpu:
     def abilities(self) -> Abilities:
         # Without instructions for them, 16-bit types are only rounded, as a GPU would round them.
         speeds = {
-            "int8": 4 if self.isa.vnni else 1.3,
+            "int8": 4 if self.isa.vnni or self.isa.sdot else 1.3,
             "bf16": 2 if self.isa.bf16 else 0.9,
             "fp16": 0.9,
             "fp32": 1,
         }
-        return Abilities(speeds, frozenset(["bf16", "fp16", "fp32"]), U8, 1, rows_are_cheap=True)
+        return Abilities(
+            speeds, frozenset(["bf16", "fp16", "fp32"]), I8 if self.isa.sdot else U8, 1, rows_are_cheap=True
+        )
 
     @property
     def device(self) -> str | None:
