@@ -14,6 +14,8 @@ from tensorkiln.targets.cpu.emit import I1, I8, I32, I64, POINTER, VOID, Functio
 #: idle one sleeps after the second.
 _PAUSES_BEFORE_YIELD = 2_000
 _PAUSES_BEFORE_SLEEP = 10_000
+#: A thread takes about one in this many of the chunks that are left in a range, so the last claims are small.
+_CLAIMED_SHARE = 5
 
 #: The arguments, the thread's workspace, the first task and the end task.
 KERNEL_PARAMETERS = (POINTER, POINTER, I64, I64)
@@ -66,20 +68,28 @@ def _work(module: V) -> V:
         kernel = f.b.inttoptr(
             f.read(step, StepField.FUNCTION).value, ir.FunctionType(VOID, KERNEL_PARAMETERS).as_pointer()
         )
-        finished = Variable(f, I64(0))
-        with f.loop(me, me + threads) as turn:
-            owner = turn % threads
+        # Each miss in another core's cache costs as much as a small chunk, so the next step's is taken early.
+        f.prefetch(f.word(done, (threads + me + 2) * COUNTER_WORDS), to_write=True)
+        turn = Variable(f, me.value)
+        with f.forever() as stop_looking_if:
+            owner = f.integer(turn.get()) % threads
             first, stop = ((chunks * n + threads - 1) // threads for n in (owner, owner + 1))
-            cursor = f.word(done, (owner + 1) * COUNTER_WORDS)
+            cursor, finished = f.word(done, (owner + 1) * COUNTER_WORDS), Variable(f, I64(0))
             with f.forever() as leave_if:
-                leave_if((first + f.read(cursor)).compare(">=", stop))
-                chunk = first + f.update("add", cursor, 0, 1)
+                left = stop - first - f.read(cursor)
+                leave_if(left.compare("<=", 0))
+                wanted = left // _CLAIMED_SHARE + 1
+                chunk = first + f.update("add", cursor, 0, wanted)
                 leave_if(chunk.compare(">=", stop))
-                span = ((tasks * n // chunks).value for n in (chunk, chunk + 1))
+                end = (chunk + wanted).min(stop)
+                span = ((tasks * n // chunks).value for n in (chunk, end))
                 f.b.call(kernel, [f.follow(step, StepField.ARGUMENTS), workspace, *span])
-                finished.set(f.b.add(finished.get(), I64(1)))
-        with f.b.if_then(f.integer(finished.get()).compare(">", 0)):
-            f.update("add", done, 0, f.integer(finished.get()))
+                finished.set((end - chunk + f.integer(finished.get())).value)
+            count = f.integer(finished.get())
+            with f.b.if_then(count.compare(">", 0)):
+                stop_looking_if((f.update("add", done, 0, count) + count).compare("==", chunks))
+            turn.set(f.b.add(turn.get(), I64(1)))
+            stop_looking_if(f.integer(turn.get()).compare("==", me + threads))
         f.wait_for(done, 0, chunks)
     f.b.ret_void()
     return f.function

@@ -228,9 +228,9 @@ class Function:
     def _mask(self, mask: V | None, width: int) -> V:
         return self.splat(I1(1) if mask is None else mask, width)
 
-    def prefetch(self, pointer: V) -> None:
-        """For reading, into the second-level cache."""
-        self.call("llvm.prefetch.p0", VOID, pointer, I32(0), I32(2), I32(1))
+    def prefetch(self, pointer: V, to_write: bool = False) -> None:
+        """For reading, it goes only as far as the second-level cache."""
+        self.call("llvm.prefetch.p0", VOID, pointer, I32(int(to_write)), I32(2), I32(1))
 
     def interleave(self, vectors: Sequence[V]) -> V:
         """One long vector: the first lane of each, then the second of each, and so on."""
