@@ -44,8 +44,8 @@ _EFFORTS = (
     _Effort(None, 6, 12, 2),
     _Effort(None, 10, 32, 3),
 )
-#: A run is rehearsed if it has this many kernels and they take at most this many seconds each, on average.
-_REHEARSED, _LONGEST_REHEARSED = range(3, 1000), 15e-6
+#: A run is rehearsed if it has this many kernels, and they take at most this many seconds.
+_REHEARSED, _LONGEST_REHEARSED = range(3, 1000), 5e-3
 #: A kernel whose buffers have more elements than this is not timed, which bounds the memory of a build.
 _LARGEST_TRIAL = 2**27
 #: After each round, candidates this much slower than the best are dropped.
@@ -151,7 +151,7 @@ class Tuner:
         contests = self.tuning.timings.contests
         own = {k.stage: contests.get(self._key(entries[k.stage]), {"times": {}}) for k in kernels}
         alone = sum(min(own[k.stage]["times"].values(), default=0) for k in kernels)
-        if len(kernels) not in _REHEARSED or alone > _LONGEST_REHEARSED * len(kernels):
+        if len(kernels) not in _REHEARSED or alone > _LONGEST_REHEARSED:
             return {}
         key = digest("rehearsal", [self._key(entries[k.stage]) for k in kernels])
         if not self._recalled(key) and not self.preset:
@@ -182,7 +182,9 @@ class Tuner:
             field = [winners[stage], *([] if self.preset else self._field(stage, entries[stage]))]
             if found := next((each for each in field if _named(each) == name), None):
                 paced = iter(pacing)
-                changes[stage] = tuple(x if x.static else replace(x, pacing=next(paced)) for x in found)
+                changes[stage] = tuple(
+                    x if x.static else replace(x, pacing=next(paced, x.pacing)) for x in found
+                )
         self._compile(launch for candidate in changes.values() for launch in candidate)
         return {stage: candidate for stage, candidate in changes.items() if self._fits(candidate)}
 
@@ -299,11 +301,14 @@ class Tuner:
 
 
 def _named(candidate: Candidate) -> str:
-    return digest(*((launch.stage.untapped, launch.tactic) for launch in candidate))
+    return digest(*((x.stage.untapped, x.tactic) for x in candidate if x.stage.untapped.stores))
 
 
 def _described(candidate: Candidate) -> str:
-    return " then ".join(repr(launch.tactic) for launch in candidate if not launch.static)
+    launches = (launch for launch in candidate if not launch.static)
+    return " then ".join(
+        f"{x.tactic!r} x {len(x.stage.untapped.stores)} stores".removesuffix(" x 1 stores") for x in launches
+    )
 
 
 def _workspace(candidate: Candidate, sizes: Sizes) -> int:
