@@ -43,9 +43,8 @@ class Tiled:
     """A task is `tiles` register tiles of `rows` by `vectors`, all against one panel of packed weights.
 
     It works through the panel in slabs of about `depth` lines, which stay in cache for all of its tiles
-    while the next slab is prefetched. Tasks go through a `band` of so many blocks of rows, panel by panel,
-    before the next band. A line holds a word for each column, which for narrow types is
-    several steps along k.
+    while the next slab is prefetched. Tasks go through a `band` of so many blocks of rows, panel by panel, before
+    the next band. A line holds a word for each column, which for narrow types is several steps along k.
     """
 
     rows: int

@@ -90,10 +90,8 @@ class Paired:
             return
         slabs = -(-steps // _DEEPEST_SLAB)
         triples = -(-steps // (3 * slabs))
-
-        for _, (rows, vectors) in panels.ranked(isa.paired_tiles, height, width, isa.lanes)[
-            : 2 if wide else 1
-        ]:
+        costs = panels.ranked(isa.paired_tiles, height, width, isa.lanes)
+        for _, (rows, vectors) in costs[: 2 if wide else 1]:
             tactic = cls(rows, vectors, isa.lanes, 1, slabs, triples)
             wanted = min(max(_CACHED_WORDS // tactic.pitch, _SHORTEST_BLOCK), _TALLEST_BLOCK)
             if tallest := min(-(-wanted // rows), (workspace.CAPACITY // tactic.pitch - 1) // rows):
@@ -127,10 +125,8 @@ class Paired:
 
         slab, triple, member = Axis("slab", self.slabs), Axis("triple", self.triples), Axis("member", 3)
         panel, column = Axis("panel", dims.ceildiv(n.extent, self.columns)), Axis("column", self.columns)
-        step, position = (
-            (slab.dim * self.triples + triple.dim) * 3 + member.dim,
-            panel.dim * self.columns + column.dim,
-        )
+        step = (slab.dim * self.triples + triple.dim) * 3 + member.dim
+        position = panel.dim * self.columns + column.dim
         moved = Substitution({n: position, tap: step // k.extent, k: step % k.extent})
         inside = dims.minimum(n.extent - 1 - position, tap.extent * k.extent - 1 - step)
         element = guarded(moved(_divided(balanced, scale)), inside)

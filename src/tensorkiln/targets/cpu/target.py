@@ -115,10 +115,11 @@ class Cpu:
         likeliest, *others = Tiled.candidates(stage, self.isa, dot, sizes, wide)
         shortcuts: list[Winograd | Paired] = list(Winograd.candidates(stage, self.isa, sizes, wide))
         # It wins only on some CPUs, and only this machine's assembler is there to read its instruction.
-        if self.device and (wide or not shortcuts):
+        if not host.missing_features(self.isa.name) and (wide or not shortcuts):
             shortcuts += Paired.candidates(stage, self.isa, sizes, wide)
         tactics: list[Tiled | Winograd | Paired] = [likeliest, *shortcuts]
-        tactics += others if wide else others[: 2 - 2 * len(shortcuts)]
+        # A shortcut gains more than another tile would, and takes as long to compile as two.
+        tactics += others if wide or not shortcuts else []
         packed = ((tactic, *tactic.pack(stage)) for tactic in tactics)
         return [
             (*self._before([*copies, *padding, *packing], sizes), Launch(product, tactic))
