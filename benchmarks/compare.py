@@ -43,8 +43,7 @@ def on_the_host(call):
     return np.array(call()), timer
 
 
-def ours(name, path, feeds, args, precision=None):
-    start = time.perf_counter()
+def shapes_for(path, feeds):
     shapes = {key: array.shape for key, array in feeds.items()}
     if (second := Path(path).with_suffix(".2.npz")).exists():
         # One engine for both sizes, tuned for the one that is timed.
@@ -52,6 +51,11 @@ def ours(name, path, feeds, args, precision=None):
         shapes = {
             k: (tuple(map(min, s, others[k])), s, tuple(map(max, s, others[k]))) for k, s in shapes.items()
         }
+    return shapes
+
+
+def ours(name, path, feeds, args, precision=None):
+    start, shapes = time.perf_counter(), shapes_for(path, feeds)
     data = (
         [models.sample_inputs(name, args.batch, args.length, seed) for seed in (1, 2)] if precision else None
     )

@@ -23,7 +23,6 @@ from tensorkiln.targets import approximations
 from tensorkiln.targets.cpu.emit import (
     FLOAT,
     I8,
-    I16,
     I32,
     I64,
     Function,
@@ -145,6 +144,8 @@ def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
     kind = widened(element_type(new), width_of(x))
     if not {F16, BF16}.isdisjoint((old, new)) and F32 not in (old, new):
         return s(source.cast(F32).cast(new))  # The hardware converts these only to and from float32.
+    if new == BF16 and s.f.has_bf16:
+        return s.f.from_bf16_bits(s.f.rounded_bf16_bits(x))
     if BF16 in (old, new):
         return x if old == BF16 else s(rounded_to_bits(source, 7))
     if new == BOOL:
@@ -298,6 +299,11 @@ class LlvmSpeller(Speller[V]):
         assert self.lanes is not None
         return self.lanes.block
 
+    @property
+    def mask(self) -> V | None:
+        """Its lanes that are within their axis, unless all are."""
+        return self.lanes.mask if self.lanes else None
+
     def holds(self, guards: Iterable[Dim]) -> V | None:
         split = (self.lanes.split(guard) if self.lanes else guard for guard in guards)
         return self.f.both(*(self.position(guard).compare(">=", 0) for guard in split))
@@ -333,15 +339,14 @@ class LlvmSpeller(Speller[V]):
         pointer, width = self._access(
             node.data, node.indices[0], spread=valid is not None and width_of(valid) > 0
         )
-        mask = self.lanes.mask if self.lanes and width else None
+        mask = self.mask if width else None
         if valid is not None and not width_of(valid) and not width_of(pointer):
             pointer = f.select(valid, pointer, f.zeros(max(width, 1) * node.dtype.itemsize))
         else:
             mask = f.both(mask, valid)
         value = f.load(pointer, widened(memory_type(node.dtype), width), mask)
         if node.dtype == BF16:
-            bits = f.b.shl(*f.alike(f.b.zext(value, widened(I32, width)), I32(16)))
-            return f.b.bitcast(bits, widened(FLOAT, width))
+            return f.from_bf16_bits(value)
         return f.b.icmp_unsigned("!=", value, ir.Constant(value.type, None)) if node.dtype == BOOL else value
 
     def store(self, store: Store) -> None:
@@ -357,18 +362,22 @@ class LlvmSpeller(Speller[V]):
         if store.buffer.dtype == BOOL:
             value = f.b.zext(value, widened(I8, width_of(value)))
         if store.buffer.dtype == BF16:
-            bits = f.b.lshr(*f.alike(f.b.bitcast(value, widened(I32, width_of(value))), I32(16)))
-            value = f.b.trunc(bits, widened(I16, width_of(value)))
-        f.store(f.splat(value, width), pointer, self.lanes.mask if self.lanes and width else None)
+            value = f.bf16_bits(value)
+        f.store(f.splat(value, width), pointer, self.mask if width else None)
 
     # Loops
 
     def vectors(
         self, axis: Axis, width: int, first: Integer = 0, count: Integer | None = None
     ) -> Iterator[LlvmSpeller]:
-        """Scopes for `count` vectors along `axis` from vector `first`: a loop over whole ones, then the tail."""
+        """Scopes for `count` vectors along `axis` from vector `first`, a multiple of that: whole ones, then the tail."""
         f, extent = self.f, self.position(axis.extent)
         whole = extent // width
+        if isinstance(count, int) and dims.mod(axis.extent, count * width) == 0:
+            # A loop of a known length can be unrolled.
+            with f.loop(0, count) as number:
+                yield self.at({}, Lanes(axis, width, number + first))
+            return
         stop = whole + 1 if count is None else f.integer(first) + count
         if not dims.at_most(axis.extent + 1, width):
             with f.loop(first, stop.min(whole)) as block:
@@ -426,19 +435,19 @@ class LlvmSpeller(Speller[V]):
             folds.append((fn, dtype, terms, self.accumulator(kind, dtype, width)))
 
         for scope in each(axes, not across and fewest == most <= LONGEST_UNROLLED):
-            mask = scope.lanes.mask if across and scope.lanes else None
+            mask = scope.mask if across else None
             for fn, dtype, terms, total in folds:
                 updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
                 total.set(updated if mask is None else self.f.select(mask, updated, before))
 
         results = []
         for node, (_, dtype, _, total) in zip(nodes, folds):
-            value = self._across_lanes(node.data[0], dtype, total.get()) if across else total.get()
+            value = self.across_lanes(node.data[0], dtype, total.get()) if across else total.get()
             narrower = widened(FLOAT, width_of(value))
             results.append(value if dtype == node.dtype else self.f.b.fptrunc(value, narrower))
         return results
 
-    def _across_lanes(self, kind: str, dtype: DType, value: V) -> V:
+    def across_lanes(self, kind: str, dtype: DType, value: V) -> V:
         while half := width_of(value) // 2:
             halves = (self.f.shuffle(value, value, range(start, start + half)) for start in (0, half))
             value = self.apply(COMBINERS[kind], dtype, *halves)

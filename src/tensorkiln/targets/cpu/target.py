@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite
 from llvmlite import binding, ir
@@ -14,7 +14,7 @@ from tensorkiln.errors import Error
 from tensorkiln.ir import expr
 from tensorkiln.ir.dims import Atom, Axis, Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, stride
-from tensorkiln.ir.types import F32, U8
+from tensorkiln.ir.types import F32, I8, U8
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, source_digest, tabulate
@@ -23,12 +23,15 @@ from tensorkiln.targets.cpu.contraction import Tiled, in_whole_words
 from tensorkiln.targets.cpu.dots import dot_for
 from tensorkiln.targets.cpu.driver import KERNEL_PARAMETERS, emit_driver
 from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, V
+from tensorkiln.targets.cpu.interleaving import Interleaving
 from tensorkiln.targets.cpu.isa import ISAS, Isa
 from tensorkiln.targets.cpu.loops import Vectorised
+from tensorkiln.targets.cpu.paired import Paired
+from tensorkiln.targets.cpu.sliding import Sliding
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 from tensorkiln.targets.cpu.transposing import Transposing
-
-S = TypeVar("S", bound=Stage)
+from tensorkiln.targets.cpu.winograd import Winograd
+from tensorkiln.targets.cpu.workspace import WORKSPACE
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,14 @@ class Cpu:
     def abilities(self) -> Abilities:
         # Without instructions for them, 16-bit types are only rounded, as a GPU would round them.
         speeds = {
-            "int8": 4 if self.isa.vnni else 1.3,
+            "int8": 4 if self.isa.vnni or self.isa.sdot else 1.3,
             "bf16": 2 if self.isa.bf16 else 0.9,
             "fp16": 0.9,
             "fp32": 1,
         }
-        return Abilities(speeds, frozenset(["fp16", "fp32"]), U8, 1, rows_are_cheap=True)
+        return Abilities(
+            speeds, frozenset(["bf16", "fp16", "fp32"]), I8 if self.isa.sdot else U8, 1, rows_are_cheap=True
+        )
 
     @property
     def device(self) -> str | None:
@@ -81,11 +86,9 @@ class Cpu:
     def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
         plain = stage.untapped
         if isinstance(stage, Attention):
-            copies, stage = _widened(stage, "q", "k", "v")
-            tactics = Blocked.candidates(stage, self.isa, sizes)
-            return [(*self._before(copies, sizes), Launch(stage, tactic)) for tactic in tactics]
+            return [(Launch(stage, tactic),) for tactic in Blocked.candidates(stage, self.isa, sizes)]
         if isinstance(plain, Loops):
-            kinds = (Transposing, Vectorised)
+            kinds = (Sliding, Interleaving, Transposing, Vectorised)
             return [(Launch(stage, t),) for kind in kinds for t in kind.candidates(plain, self.isa, sizes)]
         assert isinstance(stage, Contraction)
         if not stage.reduces_rows and all(
@@ -105,22 +108,28 @@ class Cpu:
     def _products(self, stage: Contraction, sizes: Sizes, wide: bool) -> list[Candidate]:
         copies: list[Loops] = []
         if stage.dtype == F32 and not dot_for(stage.a.dtype, self.isa):
-            copies, stage = _widened(replace(stage, b=stage.b.cast(F32)), "a")
+            copies, stage = _widened(stage)
         if not (dot := dot_for(stage.a.dtype, self.isa)):
             return self.candidates(stage.as_loops(), sizes)
         padding, stage = in_whole_words(stage)
-        packed = (
-            (tactic, *tactic.pack(stage)) for tactic in Tiled.candidates(stage, self.isa, dot, sizes, wide)
-        )
+        likeliest, *others = Tiled.candidates(stage, self.isa, dot, sizes, wide)
+        shortcuts: list[Winograd | Paired] = list(Winograd.candidates(stage, self.isa, sizes, wide))
+        # It wins only on some CPUs, and only this machine's assembler is there to read its instruction.
+        if not host.missing_features(self.isa.name) and (wide or not shortcuts):
+            shortcuts += Paired.candidates(stage, self.isa, sizes, wide)
+        tactics: list[Tiled | Winograd | Paired] = [likeliest, *shortcuts]
+        # A shortcut gains more than another tile would, and takes as long to compile as two.
+        tactics += others if wide or not shortcuts else []
+        packed = ((tactic, *tactic.pack(stage)) for tactic in tactics)
         return [
-            (*self._before([*copies, *padding, packing], sizes), Launch(product, tactic))
+            (*self._before([*copies, *padding, *packing], sizes), Launch(product, tactic))
             for tactic, packing, product in packed
         ]
 
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         for launch in launches:
             module, name = self._module(), f"kernel_{launch.digest}"
-            _emit_kernel(module, name, launch)
+            _emit_kernel(module, name, launch, self.isa)
             yield Code(name, self._object_code(module))
 
     def driver(self) -> Code:
@@ -136,6 +145,7 @@ class Cpu:
     def _object_code(self, module: V) -> bytes:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
+        binding.initialize_native_asmparser()
         machine = binding.Target.from_triple(self._triple).create_target_machine(
             self.isa.cpu, self.isa.features, opt=2, reloc="pic", codemodel="small", jit=True
         )
@@ -149,41 +159,34 @@ class Cpu:
         return bytes(machine.emit_object(parsed))
 
 
-def _widened(stage: S, *operands: str) -> tuple[list[Loops], S]:
-    """Float32 copies of the buffers that these operands load, and the stage that reads the copies."""
-    copies: list[Loops] = []
-    for buffer in dict.fromkeys(getattr(stage, name).data for name in operands):
-        if buffer.dtype != F32:
-            whole = Axis("element", buffer.size)
-            copy, wide = tabulate(stage, expr.load(buffer, whole.dim).cast(F32), [whole])
-            loads = {name: x for name in operands if (x := getattr(stage, name)).data == buffer}
-            changes: dict[str, Any] = {
-                n: expr.load(wide.data, x.indices[0], x.indices[1:]) for n, x in loads.items()
-            }
-            copies, stage = [*copies, copy], replace(stage, **changes)
-    return copies, stage
+def _widened(stage: Contraction) -> tuple[list[Loops], Contraction]:
+    """A float32 copy of the buffer that `a` loads, and the stage that reads the copy."""
+    buffer, (offset, *guards) = stage.a.data, stage.a.indices
+    whole = Axis("element", buffer.size)
+    copy, wide = tabulate(stage, expr.load(buffer, whole.dim).cast(F32), [whole])
+    return [copy], replace(stage, a=expr.load(wide.data, offset, guards), b=stage.b.cast(F32))
 
 
-def _emit_kernel(module: V, name: str, launch: Launch) -> None:
-    """name(arguments, first task, end task), around a body whose pointers are known not to alias."""
+def _emit_kernel(module: V, name: str, launch: Launch, isa: Isa) -> None:
+    """The function that the pool calls, around a body whose pointers are known not to alias."""
     stage = launch.stage
     tactic: Any = launch.tactic
     kinds = [POINTER] * len(stage.buffers) + [I64] * len(stage.symbols)
-    f = Function(module, "body", [*kinds, I64, I64])
+    f = Function(module, "body", [*kinds, POINTER, I64, I64], has_bf16=isa.bf16)
     f.function.linkage = "private"
-    *arguments, first, end = f.args
-    pointers = dict(zip(stage.buffers, arguments))
+    *arguments, workspace, first, end = f.args
+    pointers = dict(zip(stage.buffers, arguments)) | {WORKSPACE: workspace}
     for pointer in pointers.values():
         pointer.add_attribute("noalias")
     points: dict[Atom, Int] = {
-        s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(pointers) :])
+        s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(stage.buffers) :])
     }
     with f.loop(f.integer(first), f.integer(end)) as task:
         tactic.emit(stage, LlvmSpeller(f, pointers, points), task)
     f.b.ret_void()
 
     entry = Function(module, name, KERNEL_PARAMETERS)
-    table, *span = entry.args
+    table, *rest = entry.args
     unpacked = [entry.load(entry.address(table, I64, number), kind) for number, kind in enumerate(kinds)]
-    entry.b.call(f.function, [*unpacked, *span])
+    entry.b.call(f.function, [*unpacked, *rest])
     entry.b.ret_void()
