@@ -46,34 +46,45 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def reading(path: PathLike, advice: str = "") -> Iterator[None]:
+    """For a block that reads this file: what the system refuses becomes an `Error`."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}\n{advice}".strip()) from error
+
+
 def own_file(path: PathLike, signature: str) -> Path:
     """`path`, unless another program's file is there: one that does not open with our `signature`."""
-    try:
-        with Path(path).open("rb") as file:
-            start = file.read(256)
-    except FileNotFoundError:
-        return Path(path)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from error
+    start = b""
+    with reading(path), suppress(FileNotFoundError), Path(path).open("rb") as file:
+        start = file.read(256)
     return Path(path if not start.strip() or signature.encode() in start else f"{os.fspath(path)}.tensorkiln")
+
+
+def read_bytes(path: PathLike, advice: str = "") -> bytes:
+    with reading(path, advice):
+        return Path(path).read_bytes()
 
 
 def read_text(path: PathLike) -> str:
     try:
-        return Path(path).read_text("utf-8-sig")
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from error
+        with reading(path):
+            return Path(path).read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise Error(f"{path} is not UTF-8 text") from error
 
 
 def read_json(path: PathLike) -> Any:
+    return parse_json(read_bytes(path), path)
+
+
+def parse_json(content: bytes, label: PathLike) -> Any:
     try:
-        return json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from error
+        return json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not valid JSON: {error}") from error
+        raise Error(f"{label} is not valid JSON: {error}") from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

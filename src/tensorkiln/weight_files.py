@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorkiln.data.stored import loaded
+from tensorkiln.data.numpy_files import loaded
 from tensorkiln.errors import Error
+from tensorkiln.files import read_bytes
 from tensorkiln.ir import types
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime.blueprint import Blueprint
@@ -33,11 +34,9 @@ def read_weights(source: "WeightSource", blueprint: Blueprint) -> dict[str, Tens
             raise Error(f"{path} holds no .npy files")
         # A name with slashes is a path of folders, whether or not it begins with one.
         names = (f.relative_to(path).as_posix().removesuffix(".npy") for f in files)
-        return {
-            n if f"/{n}" not in blueprint.by_name else f"/{n}": loaded(f, f) for n, f in zip(names, files)
-        }
+        return {n if f"/{n}" not in blueprint.by_name else f"/{n}": loaded(f) for n, f in zip(names, files)}
     if path and path.suffix.lower() == ".npz":
-        return dict(loaded(path, path))
+        return dict(loaded(path))
     if path and path.suffix.lower() == ".safetensors":
         return dict(_safetensors(path))
 
@@ -68,9 +67,7 @@ def _safetensors(path: Path) -> dict[str, Array]:
     import safetensors
 
     try:
-        tensors = safetensors.deserialize(path.read_bytes())
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from error
+        tensors = safetensors.deserialize(read_bytes(path))
     except safetensors.SafetensorError as error:
         raise Error(f"{path} is not a valid .safetensors file: {error}") from error
 

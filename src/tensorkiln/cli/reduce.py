@@ -17,7 +17,7 @@ from tensorkiln.cli.check import Check, check_usage
 from tensorkiln.cli.destinations import check_destinations
 from tensorkiln.cli.subject import Subject
 from tensorkiln.config import EIGHT_BITS
-from tensorkiln.data.stored import save_npz
+from tensorkiln.data.numpy_files import save_npz
 from tensorkiln.errors import Error
 from tensorkiln.files import replacing
 from tensorkiln.frontend.importer import import_model

@@ -1,19 +1,18 @@
 """Polygraphy's saved inputs and outputs, and the inputs that it generates."""
 
-import base64
-import io
-import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.data.stored import loaded, polygraphy_array
+from tensorkiln.data.array_json import ArrayJson, write
+from tensorkiln.data.numpy_files import loaded
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, read_json, replacing
+from tensorkiln.files import PathLike, reading
 from tensorkiln.ir.signature import Signature, TensorSpec
-from tensorkiln.ir.types import BOOL, Array, is_plain
+from tensorkiln.ir.types import BOOL, Array
 
 Tensors = Mapping[str, Array]
 #: A runner's name, and what it gave in each iteration.
@@ -58,24 +57,6 @@ def generated_inputs(
         yield feeds
 
 
-def _encoded(array: Array) -> dict[str, str]:
-    np.save(content := io.BytesIO(), array, allow_pickle=False)
-    record = {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}
-    # An .npy file has no name for bfloat16 and its kin.
-    return record if is_plain(array.dtype) else record | {"dtype": array.dtype.name}
-
-
-def _write(value: Any, path: PathLike) -> None:
-    if Path(path).suffix.lower() in (".npy", ".npz"):
-        raise Error(
-            f"cannot write {path}: the data is saved as Polygraphy's JSON\nChoose a name that ends in .json."
-        )
-    with replacing(path) as file:
-        file.writelines(
-            piece.encode() for piece in json.JSONEncoder(indent=4, default=_encoded).iterencode(value)
-        )
-
-
 def _write_each(iterations: Iterable[Any], folder: PathLike) -> None:
     """Polygraphy takes a path with no extension for a folder, with a file for each iteration."""
     try:
@@ -87,12 +68,12 @@ def _write_each(iterations: Iterable[Any], folder: PathLike) -> None:
             f"{folder} is not empty, and its files would be read as further iterations\nChoose another name."
         )
     for number, value in enumerate(iterations):
-        _write(value, Path(folder, f"{number:010}.json"))
+        write(value, Path(folder, f"{number:010}.json"))
 
 
 def save_inputs(samples: Iterable[Tensors], path: PathLike) -> None:
     if Path(path).suffix:
-        _write(list(map(dict, samples)), path)
+        write(list(map(dict, samples)), path)
     else:
         _write_each(map(dict, samples), path)
 
@@ -112,7 +93,7 @@ def save_runs(runs: Sequence[Run], path: PathLike) -> None:
         return {"lst": listed, "polygraphy_class": "RunResults"}
 
     if Path(path).suffix:
-        _write(results(slice(None)), path)
+        write(results(slice(None)), path)
     else:
         _write_each((results(slice(n, n + 1)) for n in range(max(len(each) for _, each in runs))), path)
 
@@ -122,14 +103,12 @@ def holds_outputs(path: PathLike) -> bool:
     first = min(Path(path).glob("[!.]*.json"), default=Path(path)) if Path(path).is_dir() else Path(path)
     if first.suffix.lower() in (".npy", ".npz") or first.is_dir():
         return False
-    content = read_json(first)
-    return isinstance(content, dict) and isinstance(content.get("lst"), list)
+    with reading(first), first.open("rb") as file:
+        return bool(re.search(rb'"lst"\s*:\s*\[', file.read(256)))
 
 
-def _iteration(record: Any, path: Path) -> Timed:
-    return Timed(
-        {name: polygraphy_array(x, path) for name, x in record["outputs"].items()}, record.get("runtime")
-    )
+def _iteration(record: Any, saved: ArrayJson) -> Timed:
+    return Timed({name: saved.array(x) for name, x in record["outputs"].items()}, record.get("runtime"))
 
 
 def joined(files: Iterable[Sequence[Run]]) -> list[Run]:
@@ -146,12 +125,12 @@ def load_runs(path: PathLike) -> list[Run]:
         )
         runs = joined(map(load_runs, files))
     elif path.suffix.lower() == ".npz":
-        runs = [(path.name, [loaded(path, path)])]
+        runs = [(path.name, [loaded(path)])]
     else:
+        saved = ArrayJson(path)
         try:
             runs = [
-                (str(runner), [_iteration(it, path) for it in each])
-                for runner, each in read_json(path)["lst"]
+                (str(runner), [_iteration(it, saved) for it in each]) for runner, each in saved.content["lst"]
             ]
         except (TypeError, KeyError, ValueError, AttributeError) as error:
             raise Error(

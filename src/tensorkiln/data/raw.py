@@ -3,12 +3,11 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, replacing
+from tensorkiln.files import PathLike, read_bytes, replacing
 from tensorkiln.ir import dims
 from tensorkiln.ir.types import BOOL, Array, DType
 
@@ -22,11 +21,7 @@ _TYPE_NAMES = {
 
 
 def read(path: PathLike, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from error
-    count = math.prod(shape)
+    content, count = read_bytes(path), math.prod(shape)
     if len(content) == count * dtype.itemsize:
         return (
             np.frombuffer(content, np.uint8) != 0 if dtype == BOOL else np.frombuffer(content, dtype)

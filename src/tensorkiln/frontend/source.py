@@ -12,7 +12,7 @@ import onnx_ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, cache_entry
+from tensorkiln.files import PathLike, cache_entry, read_bytes
 from tensorkiln.frontend.context import Unsupported
 from tensorkiln.ir.types import Array
 
@@ -105,11 +105,9 @@ def read_model(source: ModelSource, data_folder: PathLike | None = None) -> Mode
         )
     label = os.fspath(source)
     path = _download(label) if label.startswith("hf:") else Path(label)
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {label}: {error.strerror}\nGive the path of an .onnx file.") from error
-    proto = _parse(content, label)
+    proto = _parse(
+        read_bytes(path if label.startswith("hf:") else label, "Give the path of an .onnx file."), label
+    )
     path = _with_external_data(label, proto, path) if label.startswith("hf:") else path
     return Model(label, proto, path, folder=folder or path.parent.resolve())
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln.data.stored import save_npz, stored_inputs
+from tensorkiln.data.numpy_files import save_npz
+from tensorkiln.data.stored import stored_inputs
 from tensorkiln.errors import Error
 from tensorkiln.inference.dataset import Part, Source, Window
 from tensorkiln.inference.records import Record, storable
