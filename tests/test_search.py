@@ -81,6 +81,11 @@ def test_a_budget_that_cannot_be_met_fails_with_the_best_reached(command):
     assert "best error reached" in command(*SEARCH, "--int8", "--layer-precisions", "fragile:int8", status=1)
 
 
+def test_a_check_that_the_longest_prefix_fails_is_run_once(command):
+    printed = command(*SEARCH, "--int8", "--mode", "bisect", "-o", "e", "--check", "false", status=1)
+    assert "round 1" in printed and "round 2" not in printed and not narrow("e", "int8")
+
+
 def test_the_users_metric(command):
     Path("f.py").write_text("def sign(found, expected):\n    return (found['y'] * expected['y'] < 0).mean()")
     command(*SEARCH, "--int8", "--metric", "f.py:sign", "--max-error", "0.9", "-o", "loose")

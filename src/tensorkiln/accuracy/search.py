@@ -174,6 +174,11 @@ class Search:
 
     def run(self) -> tuple[Levels, Outcome]:
         """The fastest mix that was found to hold, or if none does, to come about as near as any."""
+        if self._strategy.check and self._strategy.prefix and self.moves:
+            # As in Polygraphy, the longest prefix is tried first. If that fails, no other engine need be built.
+            outcome = self._real(last := self._after(len(self.moves)))
+            if outcome.strain > 1:
+                return last, outcome
         taken, outcome = self._climb(0)
         if self.held and outcome.strain <= 1:
             self.confirmation = self._judged(self._after(taken), self.held)
