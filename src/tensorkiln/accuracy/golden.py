@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tensorkiln.accuracy.measure import Judgement, Truth, judge, own_limit
+from tensorkiln.accuracy.measure import Judgement, Truth, judge
 from tensorkiln.accuracy.tolerances import Tolerances
 from tensorkiln.accuracy.truth import truths
 from tensorkiln.errors import Error
 from tensorkiln.ir import dims
 from tensorkiln.ir.graph import Graph
-from tensorkiln.ir.types import F64, Array, is_float
+from tensorkiln.ir.types import F64, Array, DType, is_float
 
 Tensors = Mapping[str, Array]
 
@@ -54,12 +54,14 @@ def _misshapen(name: str, found: Array, reference: Array) -> Judgement:
     return Judgement(name, np.inf, 0.0, False, "it has shape {} and should have {}".format(*shapes))
 
 
-def _against(reference: Array, like: Array) -> Truth:
-    """Some runtimes narrow their integers and floats."""
+def _cast(x: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
-        return Truth(
-            reference.astype(F64 if is_float(like.dtype) else like.dtype), reference.astype(like.dtype)
-        )
+        return x.astype(dtype, copy=False)
+
+
+def _against(reference: Array, dtype: DType) -> Truth:
+    """Some runtimes narrow their integers and floats."""
+    return Truth(_cast(reference, F64 if is_float(dtype) else dtype), _cast(reference, dtype))
 
 
 @dataclass
@@ -97,7 +99,7 @@ class Comparison:
         if not self.checks_shapes:
             reference = {name: _in_shape_of(found[name], x) for name, x in reference.items()}
         latest = {name: self._judge(name, found[name], x) for name, x in reference.items()}
-        if self.graph and (failed := [name for name, each in latest.items() if not each.passed]):
+        if self.graph and (failed := self._in_doubt(latest)):
             try:
                 truth = truths(self.graph, feeds, taps=failed)
             except Error:
@@ -111,6 +113,14 @@ class Comparison:
             self.judged[name] = each.or_worse(self.judged.get(name))
         return bool(latest) and all(each.passed for each in latest.values())
 
+    def _in_doubt(self, latest: Mapping[str, Judgement]) -> list[str]:
+        """The tensors to ask the oracle about. Under tolerances it could only say that the reference is from
+        other inputs or another model, and two runs whose outputs agree are not."""
+        errors = [each.error for name, each in latest.items() if name in self.outputs]
+        if self.tolerances and errors and max(errors) <= max(self.max_error or 0, _FOREIGN_LIMIT):
+            return []
+        return [name for name, each in latest.items() if not each.passed]
+
     def _judge(self, name: str, found: Array, reference: Array) -> Judgement:
         if found.shape != reference.shape:
             self.needed_atol = np.inf
@@ -118,17 +128,17 @@ class Comparison:
         if top := self.top.get(name, self.top.get("")):
             found, reference = (_top(name, x, *top) for x in (found, reference))
         if not self.tolerances:
-            return judge(name, found, _against(reference, found), self.max_error)
-        if not (judged := self.tolerances.judge(name, found, reference)).passed:
-            self.needed_atol = max(self.needed_atol, self.tolerances.needed_atol(name, found, reference))
+            return judge(name, found, _against(reference, found.dtype), self.max_error)
+        judged, needed = self.tolerances.judge(name, found, reference)
+        self.needed_atol = max(self.needed_atol, needed)
         return judged
 
     def _second_look(self, first: Judgement, found: Array, reference: Array, truth: Truth) -> Judgement:
         """The oracle knows how much rounding moves this tensor, and which of the two is off."""
-        limit = max(self.max_error or 0, own_limit(truth), _FOREIGN_LIMIT)
+        limit = max(self.max_error or 0, truth.own_limit, _FOREIGN_LIMIT)
         is_sound = (
             reference.shape == truth.own.shape
-            and judge("", _against(reference, truth.own).own, truth, limit).passed
+            and judge("", _cast(reference, truth.own.dtype), truth, limit).passed
         )
         if not is_sound:
             self.disowned[first.name] = None

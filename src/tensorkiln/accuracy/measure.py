@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -42,6 +44,22 @@ class Truth:
     axis: int = 0
     overflows: bool = False
 
+    @cached_property
+    def own_limit(self) -> float:
+        """The limit for an engine that computes in the model's own types."""
+        if not is_float(self.own.dtype):
+            return LEAST_LIMIT
+        if (error := relative_error(self.own, self.oracle)) == np.inf:
+            # Where even the evaluator overflows, the engine is not excused: the model is broken there.
+            finite = np.where(np.isfinite(self.own) == np.isfinite(self.oracle), self.own, self.oracle)
+            error = relative_error(finite.astype(self.own.dtype), self.oracle)
+        if not np.isfinite(error):
+            return LEAST_LIMIT
+        if self.overflows:
+            return max(min(10 * error, _LOOSE_LIMIT), LEAST_LIMIT)
+        # An output of zeros has an error of 1, and must not pass just because the model is noisy.
+        return max(min(10 * error, max(2 * error, 0.5)), LEAST_LIMIT)
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -66,17 +84,31 @@ class Judgement:
 
 
 def _rms(x: Array) -> float:
-    peak = float(np.abs(x).max(initial=0))
-    return peak * float(np.sqrt(np.mean((x / peak) ** 2))) if 0 < peak < np.inf else peak
+    flat = x.astype(F64, copy=False).ravel("K")
+    if 1e-200 < (squares := float(np.einsum("i,i", flat, flat))) < np.inf:
+        return math.sqrt(squares / x.size)
+    # Scaled, its squares neither vanish nor overflow.
+    peak = float(np.abs(flat).max(initial=0))
+    return peak * _rms(flat / peak) if 0 < peak < np.inf else peak
 
 
-def _difference(found: Array, oracle: Array) -> tuple[Array, Array]:
-    """(found - oracle, oracle). Both are zero where they agree on NaN or infinity; elsewhere that is inf."""
-    with np.errstate(all="ignore"):
-        rounded = oracle.astype(found.dtype)
-        special = (np.isnan(found) & np.isnan(oracle)) | (np.isinf(found) & (found == rounded))
-        difference = np.nan_to_num(found.astype(F64) - oracle, nan=np.inf, posinf=np.inf, neginf=np.inf)
-    return np.where(special, 0, difference), np.where(np.isfinite(rounded), oracle, 0).astype(F64)
+class _Deviation:
+    """Of floats from the oracle. `difference` and `reference` are zero where the two agree on NaN or infinity;
+    elsewhere those make the difference infinite. `scale` is the reference's RMS, or 1 if that is zero."""
+
+    def __init__(self, found: Array, oracle: Array) -> None:
+        with np.errstate(all="ignore"):
+            difference, reference = np.subtract(found, oracle, dtype=F64), oracle.astype(F64, copy=False)
+            distance, scale = _rms(difference), _rms(reference)
+            # No element is larger than the norm.
+            if not (distance < np.inf and np.isfinite(found.dtype.type(scale * math.sqrt(found.size)))):
+                rounded = oracle.astype(found.dtype)
+                agree = (np.isnan(found) & np.isnan(oracle)) | (np.isinf(found) & (found == rounded))
+                difference = np.where(agree, 0, np.where(np.isfinite(difference), difference, np.inf))
+                reference = np.where(np.isfinite(rounded), reference, 0)
+                distance, scale = _rms(difference), _rms(reference)
+        self.difference, self.reference, self.scale = difference, reference, scale or 1.0
+        self.error = distance / self.scale
 
 
 def relative_error(found: Array, oracle: Array) -> float:
@@ -85,35 +117,19 @@ def relative_error(found: Array, oracle: Array) -> float:
         return np.inf
     if not is_float(found.dtype):
         return float(np.mean(found != oracle)) if found.size else 0.0
-    difference, reference = _difference(found, oracle)
-    return _rms(difference) / (_rms(reference) or 1.0)
-
-
-def own_limit(truth: Truth) -> float:
-    """The limit for an engine that computes in the model's own types."""
-    if not is_float(truth.own.dtype):
-        return LEAST_LIMIT
-    # Where even the evaluator overflows, the engine is not excused: the model is broken there.
-    finite = np.where(np.isfinite(truth.own) == np.isfinite(truth.oracle), truth.own, truth.oracle)
-    error = relative_error(finite.astype(truth.own.dtype), truth.oracle)
-    if not np.isfinite(error):
-        return LEAST_LIMIT
-    if truth.overflows:
-        return max(min(10 * error, _LOOSE_LIMIT), LEAST_LIMIT)
-    # An output of zeros has an error of 1, and must not pass just because the model is noisy.
-    return max(min(10 * error, max(2 * error, 0.5)), LEAST_LIMIT)
+    return _Deviation(found, oracle).error
 
 
 def judge(name: str, found: Array, truth: Truth, max_error: float | None = None) -> Judgement:
     """`max_error` is the limit in lower precision; None means the model's own types."""
-    limit = own_limit(truth) if max_error is None else max_error
+    limit = truth.own_limit if max_error is None else max_error
     if (found.dtype, found.shape) != (truth.own.dtype, truth.own.shape):
         have, want = (f"{x.dtype}{dims.show(x.shape)}" for x in (found, truth.own))
         return Judgement(name, np.inf, limit, False, f"it is {have} and should be {want}", np.inf)
-    error = relative_error(found, truth.oracle)
     if not is_float(found.dtype):
-        return _judge_exact(name, found, truth, error, limit)
-    strains = list(_strains(found, truth, error, limit, max_error is not None))
+        return _judge_exact(name, found, truth, relative_error(found, truth.oracle), limit)
+    error = (deviation := _Deviation(found, truth.oracle)).error
+    strains = list(_strains(found, truth, deviation, limit, max_error is not None))
     strain = max((each for each, _ in strains), default=0.0)
     is_part = strain > max((each for each, _ in strains[:2]), default=0.0)
     if strain > 1:
@@ -129,38 +145,48 @@ def judge(name: str, found: Array, truth: Truth, max_error: float | None = None)
 
 def _element(found: Array, oracle: Array, badness: Array) -> str:
     index = np.unravel_index(np.argmax(badness), found.shape)
-    return f"element {list(map(int, index))} is {found[index]!s} and should be {oracle.astype(found.dtype)[index]!s}"
+    with np.errstate(over="ignore"):
+        wanted = oracle[index].astype(found.dtype)
+    return f"element {list(map(int, index))} is {found[index]!s} and should be {wanted!s}"
 
 
 def _strains(
-    found: Array, truth: Truth, error: float, limit: float, is_coarse: bool
+    found: Array, truth: Truth, deviation: _Deviation, limit: float, is_coarse: bool
 ) -> Iterator[tuple[float, str]]:
     """For each rule, the error over its limit and what would be wrong. The rules for parts come last."""
     if not found.size:
         return
-    limit = max(limit, 1e-30)
-    difference, reference = _difference(found, truth.oracle)
-    excess = np.abs(difference) / (np.abs(reference) + (_rms(reference) or 1.0))
+    limit, reference, scale = max(limit, 1e-30), deviation.reference, deviation.scale
+    excess = np.abs(deviation.difference) / (np.abs(reference) + scale)
     yield float(excess.max()) / (ELEMENT_LIMITS * limit), _element(found, truth.oracle, excess)
-    yield error / limit, "the error is above the limit"
-    if error == np.inf:
+    yield deviation.error / limit, "the error is above the limit"
+    if deviation.error == np.inf:
         return
+
+    @cache
+    def squares() -> list[Array]:
+        """Of the error, and of the evaluator's."""
+        noise = _Deviation(truth.own, truth.oracle).difference
+        return [(x / scale) ** 2 for x in (deviation.difference, np.where(np.isfinite(noise), noise, 0))]
 
     # A part on a small scale is judged against that scale. But if the evaluator errs much there too, as in
     # a nearly dead channel, the part is ill-conditioned, and its limit rises to match.
-    noise, scale = _difference(truth.own, truth.oracle)[0], _rms(reference) or 1.0
-    ceiling = ELEMENT_LIMITS * own_limit(truth)
-    squares = [(x / scale) ** 2 for x in (difference, np.where(np.isfinite(noise), noise, 0), reference)]
-    for label, least, (wrong, noisy, right, nonzero, count) in _parts([*squares, reference != 0], truth):
-        small = (nonzero >= least) & (right > 0) & (right < count / 16)
+    sizes = (reference / scale) ** 2
+    for label, least, count, summed in _parts(truth):
+        right = summed(sizes)
+        if not (small := (right > 0) & (right < count / 16)).any():
+            continue
+        (wrong, noisy), nonzero = map(summed, squares()), summed(reference != 0)
+        small &= nonzero >= least
+        mean_noise, ceiling = noisy.sum() / found.size, ELEMENT_LIMITS * truth.own_limit
         errors, noises = (np.sqrt(x / np.where(small, right, 1)) * small for x in (wrong, noisy))
         # A few elements can dominate a part's error, so the evaluator may have been lucky there. Up to a
         # point, the part may then share in the noise of the whole.
-        shared = np.minimum(10 * np.sqrt(squares[1].mean() * count / np.where(small, right, 1)), ceiling)
+        shared = np.minimum(10 * np.sqrt(mean_noise * count / np.where(small, right, 1)), ceiling)
         limits = np.maximum(np.maximum(limit, shared), noises * (2 * _COARSER if is_coarse else 10))
         if is_coarse:
             # A part that is as noisy as the rest in absolute terms is the same quantity, small by cancellation.
-            is_alike = noisy > _ALIKE**2 * squares[1].mean() * nonzero
+            is_alike = noisy > _ALIKE**2 * mean_noise * nonzero
             limits = np.maximum(limits, is_alike * limit * np.sqrt(nonzero / np.where(small, right, 1)))
         worst = int(np.argmax(errors / limits))
         yield (
@@ -169,20 +195,22 @@ def _strains(
         )
 
 
-def _parts(quantities: list[Array], truth: Truth) -> Iterator[tuple[str, int, list[Array]]]:
-    """Each way to cut the output: its name, the nonzero elements a part needs, and the sums over each part."""
+def _parts(truth: Truth) -> Iterator[tuple[str, int, Array | int, Callable[[Array], Array]]]:
+    """Each way to cut the output: its name, the nonzero elements that a part needs, the size of each part, and
+    what sums over each."""
     shape = truth.oracle.shape
-    quantities = [*quantities, np.ones(shape, bool)]
     if truth.parts is not None:
+        numbers = truth.parts.ravel()
         yield (
             "part {} of its final Concat",
             1,
-            [np.bincount(truth.parts.ravel(), x.ravel()) for x in quantities],
+            np.bincount(numbers),
+            lambda x: np.bincount(numbers, x.ravel()),
         )
     for axis, size in enumerate(shape):
         if 1 < size <= _SHORT_AXIS:
-            others = tuple(other for other in range(len(shape)) if other != axis)
-            yield f"slice {{}} of axis {axis}", _ENOUGH_ELEMENTS, [x.sum(others) for x in quantities]
+            summed = partial(np.sum, axis=tuple(other for other in range(len(shape)) if other != axis))
+            yield f"slice {{}} of axis {axis}", _ENOUGH_ELEMENTS, truth.oracle.size // size, summed
 
 
 def _judge_exact(name: str, found: Array, truth: Truth, error: float, limit: float) -> Judgement:

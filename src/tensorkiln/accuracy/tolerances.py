@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,12 @@ _SCORES: dict[str, tuple[Callable[[Array, Array], float], bool]] = {
 }
 
 
+class _Result(NamedTuple):
+    passed: bool
+    note: str
+    needed_atol: float = np.inf
+
+
 @dataclass(frozen=True)
 class Tolerances:
     """All of the `rules` must hold. A setting is by tensor name, and the empty name serves all the others."""
@@ -58,41 +64,50 @@ class Tolerances:
         given = self.settings.get(kind, {})
         return given.get(name, given.get("", DEFAULTS[kind]))
 
-    def judge(self, name: str, found: Array, reference: Array) -> Judgement:
-        """The two have one shape."""
+    def judge(self, name: str, found: Array, reference: Array) -> tuple[Judgement, float]:
+        """The two have one shape. The number is an absolute tolerance that would be enough: 0 for a pass, and
+        infinite if none would help."""
         if not found.size:
-            return Judgement(name, 0.0, 0.0, True, "It is empty")
+            return Judgement(name, 0.0, 0.0, True, "It is empty"), 0.0
         with np.errstate(all="ignore"):
             results = [self._apply(rule, name, found, reference) for rule in self.rules]
-        failed = [note for passed, note in results if not passed]
-        notes = failed or [note for _, note in results]
-        return Judgement(name, relative_error(found, reference), 0.0, not failed, "; ".join(notes))
+        failed = [each for each in results if not each.passed]
+        note = "; ".join(each.note for each in failed or results)
+        judged = Judgement(name, relative_error(found, reference), 0.0, not failed, note)
+        return judged, max((each.needed_atol for each in failed), default=0.0)
 
-    def _apply(self, rule: str, name: str, found: Array, reference: Array) -> tuple[bool, str]:
+    def _apply(self, rule: str, name: str, found: Array, reference: Array) -> _Result:
         if rule == "simple":
             return self._simple(name, found, reference)
         if rule == "indices":
             slack = self._setting("index_tolerance", name)
             passed = _in_order(np.atleast_1d(found), np.atleast_1d(reference), slack)
-            return (
+            return _Result(
                 passed,
                 f"Indices {'are' if passed else 'are not'} within {slack} places of the reference's",
             )
         (score, is_a_floor), limit = _SCORES[rule], self._setting(rule, name)
         value = score(found.astype(F64).ravel(), reference.astype(F64).ravel())
         passed = value >= limit if is_a_floor else value <= limit
-        return passed, f"{rule} is {value:.6g}, and must be at {'least' if is_a_floor else 'most'} {limit:g}"
+        return _Result(
+            passed, f"{rule} is {value:.6g}, and must be at {'least' if is_a_floor else 'most'} {limit:g}"
+        )
 
-    def _excesses(self, name: str, found: Array, reference: Array) -> tuple[Array, Array]:
-        """The distances and ratios of the elements, or of the statistic, that are beyond both tolerances, as NaN is."""
+    def _excess(self, name: str, found: Array, reference: Array) -> tuple[float, float] | None:
+        """Of the elements, or the statistic, that are beyond both tolerances, as NaN is: the largest distance
+        and the largest ratio."""
         atol, rtol, statistic = (self._setting(kind, name) for kind in ("atol", "rtol", "check_error_stat"))
         a, b = (
-            np.atleast_1d(x).astype(np.result_type(x.dtype, np.float32) if is_float(x.dtype) else F64)
+            np.atleast_1d(x).astype(
+                np.result_type(x.dtype, np.float32) if is_float(x.dtype) else F64, copy=False
+            )
             for x in (found, reference)
         )
         distance = np.abs(a - b)
         if self.infinities_are_equal:
             distance[a == b] = 0
+        if distance.max() <= atol:
+            return None
         ratio = distance / np.where(
             b == 0, np.finfo(float).eps if is_float(reference.dtype) else 0, np.abs(b)
         )
@@ -100,30 +115,20 @@ class Tolerances:
             extra = [self._setting("error_quantile", name)] if statistic == "quantile" else []
             distance, ratio = (np.atleast_1d(getattr(np, statistic)(x, *extra)) for x in (distance, ratio))
         wrong = ~(distance <= atol) & ~(ratio <= rtol)
-        return distance[wrong], ratio[wrong]
+        if not wrong.any():
+            return None
+        return float(np.where(wrong, distance, 0).max()), float(np.where(wrong, ratio, 0).max())
 
-    def _simple(self, name: str, found: Array, reference: Array) -> tuple[bool, str]:
-        distances, ratios = self._excesses(name, found, reference)
+    def _simple(self, name: str, found: Array, reference: Array) -> _Result:
         limits = f"(rel={self._setting('rtol', name)}, abs={self._setting('atol', name)})"
-        if not distances.size:
-            return True, f"Difference is within tolerance {limits}"
-        if found.dtype == BOOL or not np.isfinite(distances).all():
-            return False, f"Difference exceeds tolerance {limits}"
-        needed = f"--atol {_above(distances):g} or --rtol {_above(ratios):g}"
-        return False, f"Difference exceeds tolerance {limits}; it would need {needed}"
-
-    def needed_atol(self, name: str, found: Array, reference: Array) -> float:
-        """For a tensor that fails. It is infinite where no absolute tolerance would help."""
-        if self.rules != ("simple",) or found.dtype == BOOL or found.shape != reference.shape:
-            return np.inf
-        with np.errstate(all="ignore"):
-            distances = self._excesses(name, found, reference)[0]
-        return _above(distances) if np.isfinite(distances).all() else np.inf
-
-
-def _above(errors: Array) -> float:
-    """Two digits that are enough for all of them."""
-    return float(f"{1.05 * float(errors.max()):.2g}")
+        if not (excess := self._excess(name, found, reference)):
+            return _Result(True, f"Difference is within tolerance {limits}")
+        if found.dtype == BOOL or not np.isfinite(excess[0]):
+            return _Result(False, f"Difference exceeds tolerance {limits}")
+        # Two digits that are enough.
+        atol, rtol = (float(f"{1.05 * each:.2g}") for each in excess)
+        needed = f"--atol {atol:g} or --rtol {rtol:g}"
+        return _Result(False, f"Difference exceeds tolerance {limits}; it would need {needed}", atol)
 
 
 def _in_order(found: Array, reference: Array, slack: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from tensorkiln.accuracy.measure import Truth, judge, own_limit, relative_error
+from tensorkiln.accuracy.measure import Truth, judge, relative_error
 from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir.graph import Graph
@@ -82,11 +82,8 @@ def disagreement(found: Array, truth: Truth) -> float | None:
     error = relative_error(found, truth.oracle)
     if is_float(found.dtype):
         # If the model overflows in its own types, the witness does too, and that is no misreading.
-        return (
-            error
-            if min(error, relative_error(found, truth.own)) > max(WITNESS_LIMIT, own_limit(truth))
-            else None
-        )
+        least = min(error, relative_error(found, truth.own))
+        return error if least > max(WITNESS_LIMIT, truth.own_limit) else None
     return None if judge("", found, truth, WITNESS_LIMIT).passed else error
 
 
