@@ -96,6 +96,13 @@ def test_a_rebuild_without_the_compiler_says_what_is_missing(path, monkeypatch):
         tk.load(path)
 
 
+@pytest.mark.parametrize("words", [["inspect", "model"], ["run"]])
+def test_commands_on_an_engine_import_nothing_slow(path, words):
+    code = "import sys; from tensorkiln.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    imported = python(code, *words, path).split()
+    assert "tensorkiln.runtime.file" in imported and {"onnx", "onnx_ir"}.isdisjoint(imported)
+
+
 def test_inspect_loads_no_code(path):
     code = "import sys; from tensorkiln.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     words = python(code, "inspect", "model", path).split()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from tensorkiln.accuracy.truth import truths
 from tensorkiln.accuracy.witness import Witness, disagreement, first_disagreement
 from tensorkiln.data.generate import generate, sizes_to_check
 from tensorkiln.errors import Error, RangeError
-from tensorkiln.frontend.source import Model
 from tensorkiln.ir import flow
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.types import Array
+
+if TYPE_CHECKING:
+    from tensorkiln.frontend.source import Model
 
 Feeds = Mapping[str, Array]
 #: Inputs, what the outputs should be, and the branches that are taken on the way.

@@ -1,18 +1,19 @@
 """ONNX Runtime as an independent witness. The oracle shares our frontend, so it could share a misreading."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import onnx
-from onnx.helper import tensor_dtype_to_np_dtype
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.accuracy.measure import Truth, judge, relative_error
 from tensorkiln.errors import Error
-from tensorkiln.frontend.source import Model
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.reference import Evaluation
 from tensorkiln.ir.types import Array, is_float
+
+if TYPE_CHECKING:
+    from tensorkiln.frontend.source import Model
 
 #: ONNX Runtime's own approximations reach 3e-4, as in Sigmoid near -10.
 WITNESS_LIMIT = 1e-3
@@ -37,14 +38,20 @@ class Witness:
     """Runs the model as written, with no graph optimisation. `extra` tensors become outputs too."""
 
     def __init__(self, model: Model, extra: Sequence[str] = (), providers: Sequence[str] = ()) -> None:
+        import onnx  # Slow to import, and running a saved engine needs no witness.
+
         self._providers = list(map(_provider, providers or ["cpu"]))
-        self._types = {t.name: t.type.tensor_type.elem_type for t in model.proto.graph.input}
         graph = model.proto.graph
+        kinds = {tensor.name: tensor.type.tensor_type.elem_type for tensor in graph.input}
+        self._type_of = lambda name: onnx.helper.tensor_dtype_to_np_dtype(kinds[name])
         # It cannot return what is made inside a branch or a loop.
         outer = {name for node in graph.node for name in node.output} - {
             tensor.name for tensor in graph.output
         }
-        self._model, self._extra, self._session = model, [name for name in extra if name in outer], None
+        outputs = [onnx.ValueInfoProto(name=name) for name in extra if name in outer]
+        # Two serialised messages, joined, parse as their merger.
+        self._extra = onnx.ModelProto(graph={"output": outputs}).SerializeToString() if outputs else b""
+        self._model, self._session = model, None
 
     def _open(self) -> Any:
         runtime, model = import_onnxruntime(), self._model.whole()
@@ -54,9 +61,7 @@ class Witness:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         source: str | bytes = str(model.path)
         if self._extra or not model.path or model.path.parent.resolve() != model.folder:
-            # Two serialised messages, joined, parse as their merger.
-            outputs = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in self._extra])
-            source = model.proto.SerializeToString() + onnx.ModelProto(graph=outputs).SerializeToString()
+            source = model.proto.SerializeToString() + self._extra
             if model.folder:
                 key = "session.model_external_initializers_file_folder_path"
                 options.add_session_config_entry(key, str(model.folder))
@@ -66,9 +71,7 @@ class Witness:
         try:
             session = self._session = self._session or self._open()
             # The engine's inputs may have other types than the model's.
-            given = {
-                n: x.astype(tensor_dtype_to_np_dtype(self._types[n]), copy=False) for n, x in feeds.items()
-            }
+            given = {n: x.astype(self._type_of(n), copy=False) for n, x in feeds.items()}
             results = zip(session.get_outputs(), session.run(None, given))
             return {output.name: y for output, y in results if not isinstance(y, list | None)}
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.

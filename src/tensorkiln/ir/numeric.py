@@ -9,7 +9,6 @@ import numpy as np
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Dim, Sizes, Symbol
 from tensorkiln.ir.expr import Expr, Lookup, Speller
-from tensorkiln.ir.narrow import SMALL_INTEGERS
 from tensorkiln.ir.scalar import COMBINERS, LIBRARY
 from tensorkiln.ir.types import F32, F64, I32, Array, DType, identity_of, is_float, is_plain
 
@@ -18,13 +17,17 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
+def _widened(narrow: DType) -> DType:
+    return F32 if "float" in narrow.name else I32
+
+
 def _cast(x: Array, dtype: DType) -> Any:
     if x.dtype == dtype:
         return x
     if not is_plain(x.dtype):
-        x = x.astype(I32 if x.dtype in SMALL_INTEGERS else F32)
+        x = x.astype(_widened(x.dtype))
     if not is_plain(dtype):
-        return _cast(x, I32 if dtype in SMALL_INTEGERS else F32).astype(dtype)
+        return _cast(x, _widened(dtype)).astype(dtype)
     if not is_float(x.dtype) or dtype.kind not in "iu":
         return x.astype(dtype)
     limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(F64))
