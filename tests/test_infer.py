@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import assert_close, model
+from support import assert_close, model, python
 from texts import TABLE, assert_complete, assert_right, failures, save_engine, save_texts, texts
 
 import tensorkiln as tk
@@ -58,6 +58,34 @@ def test_parquet_rows_keep_their_file_and_number(infer, inputs, out):
     assert "91 results" in infer()
     assert_complete(out, files)
     assert failures(out) == {}
+
+
+@pytest.mark.parametrize(("cores", "threads", "lanes"), [(3, None, 3), (3, 3, 1), (4, None, 1), (1, None, 1)])
+def test_lanes_keep_the_rows_in_order(engine, inputs, out, monkeypatch, cores, threads, lanes):
+    monkeypatch.setenv("TENSORKILN_THREADS", str(cores))
+    monkeypatch.setattr(worker, "WINDOW_BYTES", 500)
+    save_texts(inputs / "a.parquet", rows := texts(200))
+    job, parts = plan(Model(engine, threads=threads), inputs, out, 16)
+    assert worker.lanes_for(job, len(parts)) == lanes
+    with job.ledger.claimed():
+        assert list(worker.Worker(job, lanes).run(parts)) == parts
+    assert_complete(out, {"a.parquet": rows})
+
+
+def test_host_operators_are_called_from_one_thread(inputs, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_THREADS", "2")
+    tk.build(model("(int64[N,S] ids) => (y) { y = Unique(ids) }"), "cpu").save(tmp_path / "e")
+    save_texts(inputs / "a.parquet", texts(3))
+    assert worker.lanes_for(plan(Model(tmp_path / "e"), inputs, out, 16)[0], 100) == 1
+
+
+def test_a_second_job_batches_without_the_compiler(infer, engine, inputs, tmp_path):
+    save_texts(inputs / "a.parquet", rows := texts(20))
+    infer()
+    code = "import sys; from tensorkiln.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    printed = python(code, "infer", engine, "--inputs", inputs, "-o", tmp_path / "again")
+    assert "of records with equal shapes" in printed and {"onnx", "ml_dtypes"}.isdisjoint(printed.split())
+    assert_complete(tmp_path / "again", {"a.parquet": rows})
 
 
 def test_parts_can_be_read_in_any_order(engine, inputs, out, monkeypatch):
@@ -233,6 +261,7 @@ def test_memory_does_not_grow_with_the_rows_or_with_large_results(inputs, out, t
     pq.write_table(pa.table({"x": [[1.0]] * 600}), inputs / "a.parquet")
     job, parts = plan(Model(tmp_path / "e"), inputs, out, 600)
     running = worker.Worker(job)
+    columns.rows_of(pa.array([[1.0]]), "x")  # Arrow imports more on first use.
     tracemalloc.start()
     try:
         with job.ledger.claimed():

@@ -1,5 +1,6 @@
 """The cache's folder, reading text, and writing a file so that readers see all of it or none of it."""
 
+import hashlib
 import json
 import os
 import re
@@ -17,8 +18,8 @@ PathLike = str | os.PathLike[str]
 
 _DEFAULT_CACHE_MIB = 2048
 #: Only names of these forms are ever removed, as the cache's folder may be one that holds other files.
-_ENTRY = (
-    r"(?:(?:kernel|model)-[0-9a-f]{32}|(?:search|calibration)-[0-9a-f]{32}\.json|rebuilt-[0-9a-f]{32}-[\w-]+)"
+_ENTRY = r"(?:(?:kernel|model)-{0}|(?:search|calibration|batching)-{0}\.json|rebuilt-{0}-[\w-]+)".format(
+    "[0-9a-f]{32}"
 )
 _OURS = rf"{_ENTRY}|\.{_ENTRY}\.[0-9a-f]{{8}}\.partial"
 #: A model's files are read long after they were fetched, and a partial file is still being written.
@@ -91,6 +92,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
     return found
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
 def cache_folder() -> Path:

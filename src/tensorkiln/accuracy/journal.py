@@ -1,4 +1,4 @@
-"""What a search has found so far, kept on disk so that an interrupted one can go on."""
+"""Results that are kept on disk, so that an interrupted search can go on and a proof is made once."""
 
 import json
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from tensorkiln.files import read_json, replacing
 
 
 class Journal:
-    """With no `path`, it lives in memory. The name of the file says which search it belongs to."""
+    """With no `path`, it lives in memory. The name of the file says what its results depend on."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._entries: dict[str, Any] = {}
         if path:
             with suppress(Error):
-                self._entries = read_json(path)
+                self._entries = found if isinstance(found := read_json(path), dict) else {}
         self.resumed = len(self._entries)
 
     def get(self, *key: object) -> Any:
@@ -27,7 +27,7 @@ class Journal:
     def remember(self, compute: Callable[[], Any], *key: object) -> Any:
         if (text := json.dumps(key)) not in self._entries:
             self._entries[text] = compute()
-            # A full or read-only disk only means that the search cannot be resumed.
+            # A full or read-only disk only means that the work is done again.
             if self._path:
                 with suppress(Error), replacing(self._path, durable=False) as file:
                     file.write(json.dumps(self._entries).encode())

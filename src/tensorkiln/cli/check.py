@@ -17,8 +17,7 @@ from tensorkiln.cli.destinations import check_destinations
 from tensorkiln.cli.flags.polygraphy import CHECKING
 from tensorkiln.cli.subject import Subject
 from tensorkiln.errors import Error
-from tensorkiln.files import own_file, read_json, replacing
-from tensorkiln.targets.base import digest
+from tensorkiln.files import digest, own_file, read_json, replacing
 
 _REPLAY = "tensorkiln debug replay"
 #: Of a failing round's output, unless all of it is asked for.

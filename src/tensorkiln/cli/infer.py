@@ -11,7 +11,7 @@ from tensorkiln.errors import Error
 from tensorkiln.inference import cluster
 from tensorkiln.inference.dataset import Part
 from tensorkiln.inference.job import Job, Model, plan
-from tensorkiln.inference.worker import Worker
+from tensorkiln.inference.worker import Worker, lanes_for
 
 _MOST_SHOWN = 20
 
@@ -52,7 +52,7 @@ def execute(args: Namespace) -> int:
 
 
 def _locally(job: Job, parts: Sequence[Part]) -> Iterator[Part]:
-    worker = Worker(job)
+    worker = Worker(job, lanes_for(job, len(parts)))
     engine, obstacle = worker.predictor.engine, worker.predictor.batching.obstacle
     output.field("target", f"{engine.target}, {engine.precision}")
     output.field("batches", f"none, as {obstacle}" if obstacle else "of records with equal shapes")
@@ -64,6 +64,6 @@ def _on_ray(job: Job, parts: Sequence[Part], args: Namespace, stack: ExitStack) 
     from tensorkiln.inference import distributed
 
     where = distributed.placement(job, len(parts), args.actors, args.gpus_per_actor)
-    output.field("target", job.model.target or job.built_for)
+    output.field("target", job.target)
     output.field("actors", f"{where.actors}, each with {where.cpus} CPU and {where.gpus:g} GPU")
     return distributed.run(job, parts, where)

@@ -21,9 +21,9 @@ from tensorkiln.cli.timing import time_calls
 from tensorkiln.config import type_named
 from tensorkiln.data.stored import scripted
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_entry
+from tensorkiln.files import cache_entry, digest
 from tensorkiln.runtime.engine import Engine
-from tensorkiln.targets.base import digest, source_digest
+from tensorkiln.targets.base import source_digest
 
 #: Flags that change nothing about what a search finds.
 _INCIDENTAL = (

@@ -1,6 +1,5 @@
 """Finding and reading an ONNX model, with a plain message for each way in which that goes wrong."""
 
-import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import onnx_ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, cache_entry, read_bytes
+from tensorkiln.files import PathLike, cache_entry, digest, read_bytes
 from tensorkiln.frontend.context import Unsupported
 from tensorkiln.ir.types import Array
 
@@ -153,7 +152,7 @@ def _with_external_data(label: str, proto: onnx.ModelProto, path: Path) -> Path:
     }
     if not locations:
         return path
-    folder = cache_entry(f"model-{hashlib.blake2b(label.encode(), digest_size=16).hexdigest()}")
+    folder = cache_entry(f"model-{digest(label)}")
     for location in sorted(locations):
         _download(f"{label.rpartition('/')[0]}/{location}", local_dir=folder)
     return _download(label, local_dir=folder)

@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
+from tensorkiln import __version__
+from tensorkiln.accuracy.journal import Journal
 from tensorkiln.api import Engine
 from tensorkiln.config import BuildConfig
 from tensorkiln.errors import Error
+from tensorkiln.files import cache_entry, digest
 from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.signature import Signature
 
@@ -23,11 +27,23 @@ class Batching:
 
 
 def batching_of(engine: Engine) -> Batching:
-    """Reads the graph that the engine carries, once for each profile that takes several rows."""
+    """The proof imports ONNX, which takes longer than many a job, so its result is cached."""
     if all(not spec.shape or spec.shape[0] == 1 for spec in engine.inputs):
         return Batching(obstacle="the engine was built for one row")
     if engine.taps:
         return Batching(obstacle="the engine has taps")
+    blueprint, rules = engine.blueprint, Path(__file__).with_name("independence.py").read_bytes()
+    # The code covers what the model's custom operators meant.
+    key = digest(__version__, rules, blueprint.model, blueprint.shapes, engine.program.code)
+    journal = Journal(cache_entry(f"batching-{key}.json"))
+    try:
+        return Batching(**journal.remember(lambda: asdict(_proven(engine))))
+    except Error as error:
+        return Batching(obstacle=f"with one batch size for all inputs, {str(error).splitlines()[0]}")
+
+
+def _proven(engine: Engine) -> Batching:
+    """Reads the graph that the engine carries, once for each profile that takes several rows."""
     from tensorkiln.frontend.constants import restored
     from tensorkiln.frontend.importer import import_model
     from tensorkiln.inference.independence import Unproven, output_axes
@@ -49,8 +65,6 @@ def batching_of(engine: Engine) -> Batching:
         ]
     except Unproven as obstacle:
         return Batching(obstacle=str(obstacle))
-    except Error as error:
-        return Batching(obstacle=f"with one batch size for all inputs, {str(error).splitlines()[0]}")
     if not found or any(axes != found[0] for axes in found):
         return Batching(obstacle="the profiles do not agree on a batch axis")
     return Batching(found[0])

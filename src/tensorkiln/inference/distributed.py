@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
@@ -30,7 +29,7 @@ def placement(job: Job, parts: int, actors: int | None, gpus: float | None) -> P
     """By default, as many actors as fit the cluster, each with one core, and a GPU if the target needs one."""
     cpus = job.model.threads or 1
     if gpus is None:
-        gpus = float((job.model.target or job.built_for).startswith("cuda"))
+        gpus = float(job.target.startswith("cuda"))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = sum(
         int(min(node.get("CPU", 0) / cpus, node.get("GPU", 0) / gpus if gpus else math.inf)) for node in nodes
@@ -78,7 +77,7 @@ def run(job: Job, parts: Sequence[Part], where: Placement) -> Iterator[Part]:
     )
     finished = described.map_batches(
         _Actor,
-        fn_constructor_args=[replace(job, model=replace(job.model, threads=where.cpus))],
+        fn_constructor_args=[job.with_threads(where.cpus)],
         compute=data.ActorPoolStrategy(size=where.actors, max_tasks_in_flight_per_actor=2),
         batch_size=1,
         num_cpus=where.cpus,

@@ -1,19 +1,20 @@
 """One engine over one data set: which parts are left, and what any process needs to work on them."""
 
-import hashlib
 import importlib.util
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from tensorkiln import api
 from tensorkiln.errors import Error
+from tensorkiln.files import digest
 from tensorkiln.inference.array_files import ArrayFiles
 from tensorkiln.inference.dataset import Format, Part, listed
 from tensorkiln.inference.ledger import Ledger
 from tensorkiln.inference.predictor import Predictor
+from tensorkiln.ir import flow
 from tensorkiln.runtime import file
 from tensorkiln.runtime.blueprint import checksum
 from tensorkiln.weight_files import read_weights
@@ -33,25 +34,29 @@ class Model:
         """The file, and a digest of it and of the weights."""
         api.refuse_invented_ranges(stored := file.read(self.path))
         given = read_weights(self.weights, stored.blueprint) if self.weights else {}
-        return stored, _digest(
-            [stored.identity, *sorted((name, checksum(np.asarray(x))) for name, x in given.items())]
+        return stored, digest(
+            stored.identity, sorted((name, checksum(np.asarray(x))) for name, x in given.items())
         )
 
 
 @dataclass(frozen=True)
 class Job:
     model: Model
-    digest: str
-    built_for: str
+    identity: str
+    target: str
+    may_call_python: bool
     inputs: tuple[str, ...]
     folder: Path
     is_parquet: bool
     ledger: Ledger
 
+    def with_threads(self, threads: int) -> Self:
+        return replace(self, model=replace(self.model, threads=threads))
+
     def predictor(self) -> Predictor:
         model = self.model
-        stored, digest = model.read()
-        if digest != self.digest:
+        stored, identity = model.read()
+        if identity != self.identity:
             raise Error(f"{model.path} has changed since the run began, or is another file on this machine")
         engine = api.ready(stored, model.weights, model.target, model.threads)
         return Predictor(engine, batch_size=model.batch_size)
@@ -66,8 +71,9 @@ class Job:
         return Parquet(self.folder, self.inputs)
 
 
-def _digest(items: Sequence[object]) -> str:
-    return hashlib.blake2b(ascii(items).encode(), digest_size=16).hexdigest()
+def _may_call_python(stored: file.Stored) -> bool:
+    steps = flow.every_step(stored.compiled[0].body.steps) if stored.compiled else None
+    return steps is None or any(isinstance(step, flow.Host) for step in steps)
 
 
 def _input_names(stored: file.Stored) -> tuple[str, ...]:
@@ -82,7 +88,7 @@ def _input_names(stored: file.Stored) -> tuple[str, ...]:
 
 def plan(model: Model, inputs: Path, output: Path, part_size: int) -> tuple[Job, list[Part]]:
     """Writes nothing."""
-    stored, digest = model.read()
+    stored, identity = model.read()
     if stored.is_stripped and not model.weights:
         raise Error(f"{model.path} is stripped of its weights\nPass the ONNX model as --weights.")
     if output == inputs.resolve():
@@ -91,11 +97,13 @@ def plan(model: Model, inputs: Path, output: Path, part_size: int) -> tuple[Job,
     kinds = {source.name.lower().endswith(".parquet") for source in sources}
     if len(kinds) > 1:
         raise Error(f"{inputs} has both Parquet and NumPy files\nKeep each kind in a folder of its own.")
-    identity: dict[str, str | int] = {
-        "another engine, or other weights": digest,
-        "other inputs: a file was added, removed or changed": _digest(sources),
+    conditions: dict[str, str | int] = {
+        "another engine, or other weights": identity,
+        "other inputs: a file was added, removed or changed": digest(sources),
         "another --part-size": part_size,
     }
-    ledger = Ledger(output, identity)
-    job = Job(model, digest, stored.blueprint.target, _input_names(stored), folder, kinds.pop(), ledger)
+    target, ledger = model.target or stored.blueprint.target, Ledger(output, conditions)
+    job = Job(
+        model, identity, target, _may_call_python(stored), _input_names(stored), folder, kinds.pop(), ledger
+    )
     return job, list(job.format().parts(sources, part_size))

@@ -1,7 +1,9 @@
-"""Reading, computing and writing parts, each on a thread of its own. A Ray actor is one such worker."""
+"""Reading, computing and writing parts, each on threads of its own. A Ray actor is one such worker."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
 
@@ -11,20 +13,37 @@ from tensorkiln.inference.job import Job
 from tensorkiln.inference.ledger import Receipt
 from tensorkiln.inference.records import Record, Result
 from tensorkiln.ir.types import Array
+from tensorkiln.runtime.host import thread_count
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 #: Of the records that are batched together, with their results. A few such windows are in memory at once.
 WINDOW_BYTES = 2**25
+#: Each lane has scratch memory of its own, and may stand idle for as long as the last part takes.
+_MOST_LANES, _PARTS_FOR_A_LANE = 4, 4
 
 
-def _ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """The next item is made on another thread while the caller works on this one."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
+def lanes_for(job: Job, parts: int) -> int:
+    """An engine's threads wait for each other at every step, so all of them stall when the writer takes a core
+    from one. Lanes, which each compute a window on a single core, do not."""
+    cores = thread_count()
+    may_split = job.target.startswith("cpu") and not job.model.threads and not job.may_call_python
+    return cores if may_split and cores <= min(_MOST_LANES, parts // _PARTS_FOR_A_LANE) else 1
+
+
+def _ahead(function: Callable[[S], T], items: Iterable[S], threads: int = 1) -> Generator[T, None, None]:
+    """As `map`, but other threads make the next results while the caller works on this one."""
+    pool, coming = ThreadPoolExecutor(threads), deque[Future[T]]()
+    try:
+        for item in items:
+            coming.append(pool.submit(function, item))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _size(arrays: Mapping[str, Array] | Error) -> int:
@@ -32,7 +51,8 @@ def _size(arrays: Mapping[str, Array] | Error) -> int:
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, lanes: int = 1) -> None:
+        self._lanes, job = lanes, job.with_threads(1) if lanes > 1 else job
         self.ledger, self.format, self.predictor = job.ledger, job.format(), job.predictor()
         #: The most bytes of results that a byte of input has given. None until a record has been computed.
         self._growth: float | None = None
@@ -41,8 +61,8 @@ class Worker:
         """Each part, once it is finished."""
         self.ledger.verify()
         with (
-            closing(_ahead(self._windows(parts))) as windows,
-            closing(_ahead(map(self._predict, windows))) as results,
+            closing(_ahead(lambda each: next(each, []), itertools.repeat(self._windows(parts)))) as windows,
+            closing(_ahead(self._predict, itertools.takewhile(bool, windows), self._lanes)) as results,
         ):
             for part in parts:
                 failures: list[tuple[str, str]] = []
