@@ -259,9 +259,9 @@ def test_memory_does_not_grow_with_the_rows_or_with_large_results(inputs, out, t
     proto = model("(float[N,1] x) => (y) { y = Mul(x, w) }", w=(2**14,))
     tk.build(proto, "cpu", optimization_level=0).save(tmp_path / "e")
     pq.write_table(pa.table({"x": [[1.0]] * 600}), inputs / "a.parquet")
-    job, parts = plan(Model(tmp_path / "e"), inputs, out, 600)
+    # Each of an engine's threads has a workspace.
+    job, parts = plan(Model(tmp_path / "e", threads=1), inputs, out, 600)
     running = worker.Worker(job)
-    columns.rows_of(pa.array([[1.0]]), "x")  # Arrow imports more on first use.
     tracemalloc.start()
     try:
         with job.ledger.claimed():
