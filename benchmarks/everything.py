@@ -2,6 +2,8 @@
 
     python benchmarks/everything.py [NAME ...] [--rows build blame ...] [--work DIR]
 
+A NAME is digits, a model of benchmarks/models.py, or a number, for a chain of that many small nodes.
+
 A command's figures are the wall time and peak memory of its whole process. An API's is the time of the call in a
 new process that has imported tensorkiln. Each starts from the cache that one FP32 build of the model leaves.
 With --work, that build and the other files are kept, so the table can be taken a few rows at a time.
@@ -23,10 +25,11 @@ from typing import NamedTuple
 
 import models
 import numpy as np
+from scaling import deep_model
 
 import tensorkiln as tk
 
-DIGITS = Path(__file__).parent.parent / "examples/digits/digits.onnx"
+DIGITS = Path(__file__).resolve().parent.parent / "examples/digits/digits.onnx"
 SAMPLES, RECORDS = 16, 128
 #: A process's peak memory counts what its parent held, so the parent is a small one.
 TIMER = """import resource, subprocess, sys, time
@@ -108,18 +111,25 @@ def api(row):
     return ROWS[row].api()
 
 
-def prepare(name, model):
+def sample(name, seed):
+    if name == "digits":
+        return {key: x[[seed % len(x)]] for key, x in np.load(DIGITS.with_suffix(".npz")).items()}
+    if name.isdecimal():
+        return {"image": np.random.default_rng(seed).standard_normal((4, 16), np.float32)}
+    return models.sample_inputs(name, seed=seed)
+
+
+def prepare(name, args):
     """Fills the current folder."""
     for folder, count in (("samples", SAMPLES), ("records", RECORDS)):
         Path(folder).mkdir()
         for seed in range(count):
-            if name == "digits":
-                feeds = {key: x[[seed % len(x)]] for key, x in np.load(DIGITS.with_suffix(".npz")).items()}
-            else:
-                feeds = models.sample_inputs(name, seed=seed)
-            np.savez(f"{folder}/{seed:03}.npz", **feeds)
+            np.savez(f"{folder}/{seed:03}.npz", **sample(name, seed))
     shutil.copy("samples/000.npz", "one.npz")
-    Path("model.onnx").symlink_to(model)
+    if name.isdecimal():
+        Path("model.onnx").write_bytes(deep_model(int(name)).SerializeToString())
+    else:
+        Path("model.onnx").symlink_to(DIGITS if name == "digits" else models.path(name, args))
     os.environ["TENSORKILN_CACHE"] = "warm"
     for text in ("build model.onnx -o plain.engine", *MAKERS.values()):
         command(text)
@@ -155,18 +165,18 @@ def main():
     parser.add_argument("--work", type=Path, help="a folder that is kept")
     args = parser.parse_args()
     os.environ["TENSORKILN_TARGET"] = args.target
-    paths = {name: DIGITS if name == "digits" else models.path(name, args).resolve() for name in args.names}
+    args.folder = args.folder and args.folder.resolve()
     with tempfile.TemporaryDirectory() as temporary:
         work = (args.work or Path(temporary)).resolve()
-        for name, path in paths.items():
+        for name in args.names:
             if not (work / name).exists():
                 (work / name).mkdir(parents=True)
                 os.chdir(work / name)
-                prepare(name, path)
-        print(f"| | {' | '.join(paths)} |\n{'|---' * (1 + len(paths))}|")
+                prepare(name, args)
+        print(f"| | {' | '.join(args.names)} |\n{'|---' * (1 + len(args.names))}|")
         for row in args.rows:
             cells = []
-            for name in paths:
+            for name in args.names:
                 os.chdir(work / name)
                 cells.append(measure(row))
             print(f"| {row} | {' | '.join(cells)} |", flush=True)
