@@ -39,9 +39,18 @@ sys.modules["openvino_telemetry"] = None
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def built(path, precision, data):
-    from compare import shapes_for
+def shapes_for(path, feeds):
+    shapes = {key: array.shape for key, array in feeds.items()}
+    if (second := Path(path).with_suffix(".2.npz")).exists():
+        # One engine for both sizes, tuned for the one that is timed.
+        others = {key: array.shape for key, array in np.load(second).items()}
+        shapes = {
+            k: (tuple(map(min, s, others[k])), s, tuple(map(max, s, others[k]))) for k, s in shapes.items()
+        }
+    return shapes
 
+
+def built(path, precision, data):
     import tensorkiln as tk
 
     budget = {"data": data, "max_error": BUDGET} if precision == "auto" else {}

@@ -19,13 +19,35 @@ from pathlib import Path
 import models
 import numpy as np
 import samples
-from compare import on_the_host, onnxruntime_session
 
 import tensorkiln as tk
 from tensorkiln.accuracy.measure import relative_error
+from tensorkiln.accuracy.witness import import_onnxruntime
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
 from tensorkiln.ir.reference import evaluate
+from tensorkiln.runtime.host import thread_count
+
+
+def on_the_host(call):
+    """(output, timer), where timer(n) gives the seconds of n calls."""
+
+    def timer(count):
+        marks = [time.perf_counter()]
+        for _ in range(count):
+            call()
+            marks.append(time.perf_counter())
+        return np.diff(marks).tolist()
+
+    return np.array(call()), timer
+
+
+def onnxruntime_session(path):
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = thread_count()
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def inputs(name, part, count, args):

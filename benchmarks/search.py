@@ -13,8 +13,7 @@ from pathlib import Path
 
 import models
 import numpy as np
-from compare import on_the_host
-from precision import inputs
+from precision import inputs, on_the_host
 
 import tensorkiln as tk
 from tensorkiln.accuracy.measure import judge

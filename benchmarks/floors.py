@@ -1,6 +1,6 @@
 """Where a GPU engine's time goes: each kind of kernel beside its floor in bytes and in arithmetic.
 
-python benchmarks/kernels.py --seeded bert [--batch 32] [--each]
+python benchmarks/floors.py --seeded bert [--batch 32] [--each]
 
 A kernel's time is what it adds to the graph of those before it, so the times add up to the whole. The floors are
 for an H100 SXM. The bytes are those of a kernel's tensors and weights, once, at the rate of the device's memory;

@@ -1,8 +1,6 @@
-"""Times tensorkiln beside its peers on the reference models, in one process, and checks every output.
+"""Times FP16 engines on the GPU beside torch.compile, and TensorRT if it is installed, and checks every output.
 
-    python benchmarks/compare.py --target cpu            # ONNX Runtime and OpenVINO, FP32
-    python benchmarks/compare.py --target cuda --seeded  # torch.compile, and TensorRT if it is there; FP16
-    python benchmarks/compare.py --peers onnxruntime -- MODEL.onnx  # any model, on the inputs in MODEL.npz
+    python benchmarks/gpu.py --seeded [--batch 32 --rounds 6] [--precisions int8 fp8] [NAME ...]
 
 Engines take turns in many short rounds, so that a busy moment touches all of them. The ratio is the peer's
 median over ours: above 1, we are faster.
@@ -15,93 +13,30 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import kernels
+import floors
 import models
-import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.accuracy.measure import judge
 from tensorkiln.accuracy.truth import truths
-from tensorkiln.accuracy.witness import import_onnxruntime
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
-from tensorkiln.runtime.host import thread_count
 
 
-def on_the_host(call):
-    """(output, timer), where timer(n) gives the seconds of n calls."""
-
-    def timer(count):
-        marks = [time.perf_counter()]
-        for _ in range(count):
-            call()
-            marks.append(time.perf_counter())
-        return np.diff(marks).tolist()
-
-    return np.array(call()), timer
-
-
-def shapes_for(path, feeds):
-    shapes = {key: array.shape for key, array in feeds.items()}
-    if (second := Path(path).with_suffix(".2.npz")).exists():
-        # One engine for both sizes, tuned for the one that is timed.
-        others = {key: array.shape for key, array in np.load(second).items()}
-        shapes = {
-            k: (tuple(map(min, s, others[k])), s, tuple(map(max, s, others[k]))) for k, s in shapes.items()
-        }
-    return shapes
-
-
-def ours(name, path, feeds, args, precision=None):
-    start, shapes = time.perf_counter(), shapes_for(path, feeds)
-    data = (
-        [models.sample_inputs(name, args.batch, args.length, seed) for seed in (1, 2)] if precision else None
-    )
-    precision = precision or ("fp16" if args.target == "cuda" else "fp32")
-    engine = tk.build(path, args.target, precision, shapes, data=data, optimization_level=args.level)
+def ours(name, path, feeds, args, precision="fp16"):
+    start, shapes = time.perf_counter(), {key: array.shape for key, array in feeds.items()}
+    seeds = () if precision == "fp16" else (1, 2)
+    data = [models.sample_inputs(name, args.batch, args.length, seed) for seed in seeds] or None
+    engine = tk.build(path, "cuda", precision, shapes, data=data, optimization_level=args.level)
     took = time.perf_counter() - start
     print(
         f"{name}: built for {engine.target} in {took:.1f} s, {engine.precision_plan.summary}", file=sys.stderr
     )
-    output, timer = on_the_host(lambda: next(iter(engine.run(feeds).values())))
-    if args.target == "cuda":
-        (run,) = engine.trace(feeds)
-        if args.kernels and not data:
-            kernels.table(name, engine)
-        return output, lambda count: engine.context.time(*run, count)
-    return output, timer
-
-
-def onnxruntime_session(path):
-    runtime = import_onnxruntime()
-    options = runtime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = thread_count()
-    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-def onnxruntime(name, path, feeds, args):
-    session = onnxruntime_session(path)
-    return on_the_host(lambda: session.run(None, feeds)[0])
-
-
-def openvino(name, path, feeds, args):
-    # Without its telemetry package, OpenVINO falls back to a stub that sends nothing.
-    sys.modules["openvino_telemetry"] = None
-    import openvino
-
-    core = openvino.Core()
-    model = core.read_model(path)
-    model.reshape({key: list(array.shape) for key, array in feeds.items()})
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": thread_count(),
-    }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return on_the_host(lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0])
+    output, (run,) = next(iter(engine.run(feeds).values())), engine.trace(feeds)
+    if args.kernels and not data:
+        floors.table(name, engine)
+    return output, lambda count: engine.context.time(*run, count)
 
 
 def torch_compile(name, path, feeds, args):
@@ -173,11 +108,7 @@ def replayed(graph, output, alive):
 
 
 def compare(name, peers, args):
-    if name in (*models.NAMES, *models.OTHERS):
-        path, feeds = models.path(name, args), models.sample_inputs(name, args.batch, args.length)
-    else:
-        path = Path(name)
-        name, feeds = path.stem, dict(np.load(path.with_suffix(".npz")))
+    path, feeds = models.path(name, args), models.sample_inputs(name, args.batch, args.length)
     engines = {"ours": ours(name, str(path), feeds, args)}
     engines |= {each: ours(name, str(path), feeds, args, each) for each in args.precisions}
     own = list(engines)
@@ -185,20 +116,17 @@ def compare(name, peers, args):
     with ThreadPoolExecutor(1) as pool:
         oracle = pool.submit(lambda: truths(import_model(read_model(path)), feeds))
         engines |= {maker.__name__: maker(name, str(path), feeds, args) for maker in peers}
-    truth, limit = next(iter(oracle.result().values())), 0.02 if args.target == "cuda" else None
+    truth = next(iter(oracle.result().values()))
     verdicts = {
-        key: judge(key, y, truth, 0.05 if key in args.precisions else limit)
-        for key, (y, _) in engines.items()
+        key: judge(key, y, truth, 0.05 if key in args.precisions else 0.02) for key, (y, _) in engines.items()
     }
     for key in (key for key in own if not verdicts[key].passed):
         sys.exit(f"{name}: our output is wrong: {verdicts[key]}")
     seconds = {key: [] for key in engines}
     for _ in range(args.rounds):
         for key, (_, timer) in engines.items():
-            # The last engine's threads may still be spinning, and this one's caches are cold.
-            time.sleep(0.05 * (args.target == "cpu"))
             timer(2)
-            seconds[key] += timer(50 if args.target == "cuda" else 4)
+            seconds[key] += timer(50)
     medians = {key: statistics.median(values) for key, values in seconds.items()}
     cells = [f"{1e3 * medians[key]:.3g} ({verdicts[key].error:.0e})" for key in engines]
     ratios = [medians[peer.__name__] / medians["ours"] for peer in peers]
@@ -208,24 +136,20 @@ def compare(name, peers, args):
 
 def main():
     parser = models.parser(__doc__)
-    parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--precisions", nargs="+", default=[], choices=["int8", "fp8"], help="further engines of ours"
     )
     parser.add_argument("--level", type=int, default=3, help="our optimization level")
-    parser.add_argument("--kernels", action="store_true", help="also print the table of kernels.py")
+    parser.add_argument("--kernels", action="store_true", help="also print the table of floors.py")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument(
         "--mode", default="default", help="for torch.compile, such as max-autotune-no-cudagraphs"
     )
-    parser.add_argument("--peers", nargs="+", default=["onnxruntime", "openvino"], help="on the CPU")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    on_cpu = [peer for peer in (onnxruntime, openvino) if peer.__name__ in args.peers]
-    on_gpu = [torch_compile, *[tensorrt] * bool(importlib.util.find_spec("tensorrt"))]
-    peers = on_gpu if args.target == "cuda" else on_cpu
+    peers = [torch_compile, *[tensorrt] * bool(importlib.util.find_spec("tensorrt"))]
     names = [peer.__name__ for peer in peers]
     print(
         "|",
