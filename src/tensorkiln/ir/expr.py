@@ -101,8 +101,8 @@ def undecided(guards: Iterable[Dim]) -> tuple[Dim, ...]:
 
 def within(guards: Iterable[Dim], inside: Expr, outside: Expr) -> Expr:
     """`inside` where every guard is at least zero, otherwise `outside`."""
-    open_guards = undecided(guards)
-    loads_zero = inside.op == "load" and set(open_guards) <= set(inside.indices[1:])
+    open_guards, source = undecided(guards), inside.args[0] if inside.op == "cast" else inside
+    loads_zero = source.op == "load" and set(open_guards) <= set(source.indices[1:])
     if not open_guards or (loads_zero and outside == const(0, inside.dtype)):
         return inside
     return Expr("within", BOOL, indices=open_guards).select(inside, outside)

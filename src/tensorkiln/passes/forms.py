@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ import numpy as np
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import Builder
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Value, is_parameter, unbroadcast
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import rounded_to_bits
 from tensorkiln.ir.types import F16, F32, I8, I32, LARGEST_FP16, SMALLEST_FP16, U8, Array, DType
@@ -32,6 +33,11 @@ def table(g: Builder, numbers: Array | Sequence[float] | float, dtype: DType = F
         f"{p.CALIBRATED}{hashlib.blake2b(array.tobytes() + dtype.str.encode(), digest_size=12).hexdigest()}"
     )
     return g.add(p.Weight(name, array), [], dtype, array.shape)
+
+
+def is_by_channel(x: Value) -> bool:
+    """Whether it is a parameter that varies only along the last axis."""
+    return is_parameter(x) and all(size == 1 for size in unbroadcast(x).shape[:-1])
 
 
 def _is_max_pool(value: Value) -> bool:
@@ -97,8 +103,21 @@ class Scaled:
         factors = table(g, self.factors)
         if self.dtype == FP8:
             return (x * factors).apply("max", -TOPS["fp8"]).apply("min", TOPS["fp8"]).cast(FP8)
-        scaled = x.apply("fma", factors, table(g, self.zero)) if self.zero else x * factors
-        return self._byte(scaled.apply("max", 0.0).apply("min", 255.0))
+        # A ReLU or a clip shares the two comparisons, and the product before it shares the multiplication.
+        ends = {"min": 255.0, "max": 0.0}
+        limits: dict[str, Value | float] = dict(ends)
+        for fn, end in ends.items():
+            if x.fn == fn and (number := x.inputs[1].number) is not None and not math.isnan(number):
+                codes = np.clip(np.multiply(number, self.factors) + self.zero, 0, 255)
+                x, limits[fn] = x.inputs[0], end if (codes == end).all() else table(g, codes)
+        if x.fn == "fma" and all(map(is_by_channel, x.inputs[1:])):
+            scale, shift = (y * factors for y in x.inputs[1:])
+            scaled = x.inputs[0].apply("fma", scale, shift + table(g, self.zero) if self.zero else shift)
+        else:
+            scaled = x.apply("fma", factors, table(g, self.zero)) if self.zero else x * factors
+        # Unlike `min` and `max`, these do not look for NaN in the limits.
+        scaled = (scaled < limits["max"]).select(limits["max"], scaled)
+        return self._byte((scaled > limits["min"]).select(limits["min"], scaled))
 
     def encode_rows(self, g: Builder, x: Value) -> tuple[Value, Value]:
         """The codes less their zeros, and the scale of each row."""

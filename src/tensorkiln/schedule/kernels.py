@@ -17,7 +17,7 @@ from tensorkiln.ir.graph import Graph, Origin, Value, is_depthwise
 from tensorkiln.ir.partition import part as part_of
 from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, merged, result, stride
-from tensorkiln.ir.types import F32, F64, I32, OWN_TYPE, identity_of, type_name
+from tensorkiln.ir.types import F32, F64, I8, I32, OWN_TYPE, identity_of, type_name
 from tensorkiln.schedule.elements import Elements
 from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_assembled, is_stored_data
 
@@ -256,7 +256,8 @@ class _Scheduler:
             body = elements.padded(x, (*pixel, channel), identity_of(op.kind, x.dtype))
             return self._loops(group, elements, expr.reduce(op.kind, taps, body), taps)
         # With the channels last in the weights too, both operands are read in vectors.
-        w = anchor.builder.move_axis(anchor.inputs[1], 0, -1)
+        w = anchor.inputs[1]
+        w = anchor.builder.move_axis(w.inputs[0] if w.fn == "cast" and w.inputs[0].dtype == I8 else w, 0, -1)
         if w not in self.stored:
             self._add_copy(w, w)
         a = elements.padded(x, (*pixel, channel // (anchor.shape[-1] // op.groups)), 0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Substitution
-from tensorkiln.ir.stage import Contraction, Loops, stride
+from tensorkiln.ir.stage import Contraction, Loops, result, stride
 from tensorkiln.targets.base import guarded, tabulate
 from tensorkiln.targets.cpu.dots import Dot
 from tensorkiln.targets.cpu.emit import FLOAT, Int, V
@@ -25,6 +25,9 @@ _TALLEST_BLOCK = 256
 _ENOUGH_TASKS = 48
 #: With fewer rows, it is better that each thread reads only half of the weights.
 _FEWEST_HALVED = 96
+#: With so few lines of weights, storing the sums for the epilogue is much of the time. It is written out for
+#: each of them instead, if the stage has few enough nodes.
+_BRIEF, _SHORT_EPILOGUE = 56, 48
 
 
 def in_whole_words(stage: Contraction) -> tuple[list[Loops], Contraction]:
@@ -54,6 +57,7 @@ class Tiled:
     depth: int
     band: int
     dot: Dot
+    brief: bool = False
 
     @classmethod
     def candidates(cls, stage: Contraction, isa: Isa, dot: Dot, sizes: Sizes, wide: bool) -> Iterator[Tiled]:
@@ -64,6 +68,8 @@ class Tiled:
         # A tile of one row would be very slow if more came than it was tuned for.
         has_few_rows = dims.at_most(stage.axes[1].extent, 2)
         costs = ranked((tile for tile in isa.tiles if tile[0] > 1 or has_few_rows), m, n, isa.lanes)
+        is_brief = dims.at_most(stage.tap.extent * stage.k.extent, _BRIEF * per_word(stage))
+        is_brief &= len(stage.nodes) <= _SHORT_EPILOGUE
         likely = [pair for pair in costs if pair[0] <= 1.1 * costs[0][0]][:3]
         for _, (rows, vectors) in costs[:5] if wide else likely:
             panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
@@ -75,7 +81,7 @@ class Tiled:
             blocks += -blocks % halves
             bands = [blocks // halves, 1] if taps * n > m else [1, blocks // halves]
             for band in dict.fromkeys([*bands, blocks] if wide else bands[:1]):
-                yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, band, dot)
+                yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, band, dot, is_brief)
 
     @property
     def columns(self) -> int:
@@ -138,17 +144,35 @@ class Tiled:
                             count,
                             prefetcher(f, upcoming, 4 * self.columns, self.tiles, turn),
                         )
-                # Each slab is summed from zero, which keeps the rounding error of a long k small.
-                with f.b.if_then(slab.compare(">", 0)):
-                    tile.add(stored)
-                tile.store(stored)
+                if self.brief:
+                    self._finish_in_registers(stage, scope, tile, row, panel)
+                else:
+                    # Each slab is summed from zero, which keeps the rounding error of a long k small.
+                    with f.b.if_then(slab.compare(">", 0)):
+                        tile.add(stored)
+                    tile.store(stored)
+                    with (
+                        f.b.if_then(slab.compare("==", last_slab)),
+                        f.loop(row, (row + self.rows).min(bottom)) as r,
+                    ):
+                        line = f.address(sums, FLOAT, (r - top) * self.columns)
+                        finish(stage, scope.at({m: r}), panel, self.vectors, self.lanes, line)
 
-                with (
-                    f.b.if_then(slab.compare("==", last_slab)),
-                    f.loop(row, (row + self.rows).min(bottom)) as r,
-                ):
-                    line = f.address(sums, FLOAT, (r - top) * self.columns)
-                    finish(stage, scope.at({m: r}), panel, self.vectors, self.lanes, line)
+    def _finish_in_registers(
+        self, stage: Contraction, scope: LlvmSpeller, tile: Tile, row: Int, panel: Int
+    ) -> None:
+        f, (_, m, n) = scope.f, stage.axes
+        last = scope.position(m.extent) - 1
+        for number in range(self.vectors):
+            block = panel * self.vectors + number
+            with f.b.if_then((block * self.lanes).compare("<", scope.position(n.extent)), likely=True):
+                column = scope.tail(n, self.lanes, block)
+                column.hoist([store.value for store in stage.stores], [m]) if False else None
+                for r, sums in enumerate(tile.sums):
+                    point = column.at({m: (row + r).min(last)})
+                    point.known[result(stage.dtype)] = sums[number].get()
+                    for store in stage.stores:
+                        point.store(store)
 
     @staticmethod
     @contextmanager

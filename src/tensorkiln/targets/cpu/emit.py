@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.types import BOOL, DType, is_float
+from tensorkiln.targets.cpu.isa import Isa
 
 #: A value of llvmlite, which has no type annotations.
 V = Any
@@ -109,14 +110,19 @@ class Variable:
         self.f.b.store(value, self.slot)
 
 
+class Module(ir.Module):  # type: ignore[misc]
+    def __init__(self, isa: Isa, triple: str) -> None:
+        super().__init__()
+        self.isa, self.triple = isa, triple
+
+
 class Function:
-    def __init__(
-        self, module: V, name: str, parameters: Sequence[V], returns: V = VOID, has_bf16: bool = False
-    ) -> None:
-        self.module, self.has_bf16 = module, has_bf16
+    def __init__(self, module: Module, name: str, parameters: Sequence[V], returns: V = VOID) -> None:
+        self.module, self.isa = module, module.isa
         self.function = ir.Function(module, ir.FunctionType(returns, parameters), name)
         self.function.attributes.add("nounwind")
         self.args = self.function.args
+        self._zeros: dict[int, V] = {}
         self._entry = ir.IRBuilder(self.function.append_basic_block())
         self.b = ir.IRBuilder(self.function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.b.block))
@@ -131,12 +137,15 @@ class Function:
 
     def zeros(self, nbytes: int) -> V:
         """The address of a constant run of zeros."""
-        name = f"zeros{nbytes}"
-        if name not in self.module.globals:
-            zeros = ir.GlobalVariable(self.module, ir.ArrayType(I8, nbytes), name)
+        if nbytes not in self._zeros:
+            zeros = ir.GlobalVariable(self.module, ir.ArrayType(I8, nbytes), f"zeros{nbytes}")
             zeros.initializer, zeros.linkage = ir.Constant(zeros.value_type, None), "private"
             zeros.global_constant, zeros.align, zeros.type = True, 64, POINTER
-        return self.module.globals[name]
+            # If LLVM knew what is there, it would turn each choice of an address into a branch.
+            self._zeros[nbytes] = self._entry.asm(
+                ir.FunctionType(POINTER, [POINTER]), "", "=r,0", [zeros], False
+            )
+        return self._zeros[nbytes]
 
     def call(self, name: str, returns: V, *args: V) -> V:
         """Calls an intrinsic or a function of the C library, declaring it on first use."""
@@ -234,13 +243,21 @@ class Function:
 
     def interleave(self, vectors: Sequence[V]) -> V:
         """One long vector: the first lane of each, then the second of each, and so on."""
-        width, parts = width_of(vectors[0]), list(vectors)
-        while len(parts) > 1:
-            pairs = zip(parts[::2], [*parts[1::2], parts[-1]])
-            parts = [self.shuffle(a, b, range(2 * width_of(a))) for a, b in pairs]
-        return self.shuffle(
-            parts[0], parts[0], [n * width + i for i in range(width) for n in range(len(vectors))]
-        )
+        width = width_of(vectors[0])
+        return self._picked(vectors, [n * width + i for i in range(width) for n in range(len(vectors))])
+
+    def _picked(self, vectors: Sequence[V], lanes: Sequence[int]) -> V:
+        """The lanes are numbered through all of the vectors."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+            vectors = [self.shuffle(a, b, range(2 * width_of(a))) for a, b in pairs]
+        return self.shuffle(vectors[0], vectors[0], lanes)
+
+    def by_register(self, operation: Callable[..., V], *operands: V) -> V:
+        """An instruction that takes single registers, on vectors of several."""
+        width, lanes = width_of(operands[0]), self.isa.lanes
+        parts = ([self.shuffle(x, x, range(n, n + lanes)) for x in operands] for n in range(0, width, lanes))
+        return self._picked([operation(*part) for part in parts], range(width))
 
     def bf16_bits(self, x: V) -> V:
         """Of float32 that are bfloat16 already."""

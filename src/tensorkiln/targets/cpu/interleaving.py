@@ -53,16 +53,16 @@ class Interleaving:
         outer, count = root.at(dict(zip(others, point))), dims.resolve(plane.extent)
         element = Axis("element", pixel.extent * count)
         woven = Substitution({pixel: element.dim // count, plane: element.dim % count})
+        planes = [stage.substituted(Substitution({plane: number})).stores for number in range(count)]
         for scope in outer.vectors(pixel, self.lanes, piece * _VECTORS, _VECTORS):
-            planes = [scope.at({plane: number}) for number in range(count)]
             mask = scope.mask and f.interleave([scope.mask] * count)
-            for store in stage.stores:
+            for store, *of_each in zip(stage.stores, *planes):
                 if store.role != "result":
-                    for each in planes:
-                        each.store(store)
+                    for each in of_each:
+                        scope.store(each)
                     continue
                 whole = outer.at({}, Lanes(element, count * self.lanes, scope.block, mask))
                 whole.known[store.value] = f.interleave(
-                    [f.splat(each(store.value), self.lanes) for each in planes]
+                    [f.splat(scope(each.value), self.lanes) for each in of_each]
                 )
                 whole.store(replace(store, offset=woven.dim(store.offset)))

@@ -16,10 +16,11 @@ from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.narrow import BF16
-from tensorkiln.ir.scalar import COMBINERS, LIBRARY, rounded_to_bits
+from tensorkiln.ir.scalar import COMBINERS, DEFINITIONS, LIBRARY, rounded_to_bits
 from tensorkiln.ir.stage import Store, stride
 from tensorkiln.ir.types import BOOL, F16, F32, F64, DType, identity_of, is_float, is_signed, limits
 from tensorkiln.targets import approximations
+from tensorkiln.targets.cpu.dots import multiply_add
 from tensorkiln.targets.cpu.emit import (
     FLOAT,
     I8,
@@ -41,6 +42,7 @@ from tensorkiln.targets.cpu.emit import (
 LONGEST_UNROLLED = 9
 #: A float32 sum that may add more terms than this into one lane is accumulated in float64.
 LONGEST_SINGLE_SUM = 4096
+_ORDERS = {"min": "<", "max": ">"}
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ def _cast(s: LlvmSpeller, node: Expr, x: V) -> V:
     kind = widened(element_type(new), width_of(x))
     if not {F16, BF16}.isdisjoint((old, new)) and F32 not in (old, new):
         return s(source.cast(F32).cast(new))  # The hardware converts these only to and from float32.
-    if new == BF16 and s.f.has_bf16:
+    if new == BF16 and s.f.isa.bf16:
         return s.f.from_bf16_bits(s.f.rounded_bf16_bits(x))
     if BF16 in (old, new):
         return x if old == BF16 else s(rounded_to_bits(source, 7))
@@ -180,6 +182,25 @@ def _negative(s: LlvmSpeller, node: Expr, x: V) -> V:
     return s.f.b.fneg(x) if is_float(node.dtype) else s.f.b.neg(x)
 
 
+def _gelu(s: LlvmSpeller, node: Expr, x: V) -> V:
+    can_pick = s.f.isa.lanes == approximations.PIECES and width_of(x) and not width_of(x) % s.f.isa.lanes
+    spelling = approximations.gelu_by_pieces if can_pick else approximations.gelu
+    return s((spelling if node.dtype == F32 else DEFINITIONS["gelu"])(node.args[0]))
+
+
+def _pick(s: LlvmSpeller, node: Expr, index: V) -> V:
+    numbers = ir.Constant(ir.VectorType(FLOAT, len(node.data)), list(node.data))
+    return s.f.by_register(
+        lambda part: s.f.call("llvm.x86.avx512.permvar.sf.512", numbers.type, numbers, part), index
+    )
+
+
+def _dot_of_bytes(s: LlvmSpeller, node: Expr, *args: V) -> V:
+    return s.f.by_register(
+        functools.partial(multiply_add, s.f, "sdot" if s.f.isa.sdot else "vnni"), *s.f.alike(*args)
+    )
+
+
 class LlvmSpeller(Speller[V]):
     """A scope: the positions of the axes around it, and the values already computed in it or outside it."""
 
@@ -200,8 +221,7 @@ class LlvmSpeller(Speller[V]):
         "lt": _comparison("<"),
         "le": _comparison("<="),
         "eq": _comparison("=="),
-        "min": _extreme("<"),
-        "max": _extreme(">"),
+        **{name: _extreme(relation) for name, relation in _ORDERS.items()},
         "shr": lambda s, node, *args: (s.f.b.ashr if is_signed(node.dtype) else s.f.b.lshr)(
             *s.f.alike(*args)
         ),
@@ -211,6 +231,9 @@ class LlvmSpeller(Speller[V]):
         "cast": _cast,
         "select": lambda s, node, *args: s.f.select(*args),
         "bitcast": _bitcast,
+        "gelu": _gelu,
+        "pick": _pick,
+        "dot4": _dot_of_bytes,
     }
     expansions = {  # noqa: RUF012
         ("exp", F32): approximations.exp,
@@ -218,7 +241,6 @@ class LlvmSpeller(Speller[V]):
         ("log1p", F32): approximations.log1p,
         ("erf", F32): approximations.erf,
         ("tanh", F32): approximations.tanh,
-        ("gelu", F32): approximations.gelu,
     }
 
     def __init__(
@@ -335,10 +357,11 @@ class LlvmSpeller(Speller[V]):
         return self.holds(node.indices)
 
     def load(self, node: Expr) -> V:
-        f, valid = self.f, self.holds(node.indices[1:])
-        pointer, width = self._access(
-            node.data, node.indices[0], spread=valid is not None and width_of(valid) > 0
-        )
+        f, valid, offset = self.f, self.holds(node.indices[1:]), node.indices[0]
+        if valid is not None and dims.at_most(0, offset) and dims.at_most(offset + 1, node.data.size):
+            # It is safe to read anyway, so it needs no mask, and may be read once for a whole loop.
+            return f.select(valid, self(expr.load(node.data, offset)), self(expr.const(0, node.dtype)))
+        pointer, width = self._access(node.data, offset, spread=valid is not None and width_of(valid) > 0)
         mask = self.mask if width else None
         if valid is not None and not width_of(valid) and not width_of(pointer):
             pointer = f.select(valid, pointer, f.zeros(max(width, 1) * node.dtype.itemsize))
@@ -425,6 +448,8 @@ class LlvmSpeller(Speller[V]):
         across = self.vectorise is not None and self.vectorise[0] in axes
         fewest, most = dims.bounds(dims.product(axis.extent for axis in axes))
         folds = []
+        # Passing on NaN makes a maximum four instructions. A sum of squares is NaN just when a term is, and is one.
+        squares: dict[Expr, Variable] = {}
         for node in nodes:
             kind, along = node.data[0], self.lanes is not None and self.lanes.axis in node.free
             width = self.vectorise[1] if self.vectorise and (across or along) else 0
@@ -433,16 +458,26 @@ class LlvmSpeller(Speller[V]):
             fn, terms = expr.reduction_step(kind, [arg.cast(dtype) for arg in node.args])
             self.hoist(terms, axes)
             folds.append((fn, dtype, terms, self.accumulator(kind, dtype, width)))
+            if fn in _ORDERS and dtype == F32:
+                squares[terms[0]] = self.accumulator("prod", dtype, width)
 
         for scope in each(axes, not across and fewest == most <= LONGEST_UNROLLED):
             mask = scope.mask if across else None
-            for fn, dtype, terms, total in folds:
-                updated = self.apply(fn, dtype, *map(scope, terms), before := total.get())
+            for fn, dtype, terms, total in [*folds, *(("fma", F32, [x, x], s) for x, s in squares.items())]:
+                args = self.f.alike(*map(scope, terms), before := total.get())
+                if fn in _ORDERS and dtype == F32:
+                    updated = self.f.select(self.f.b.fcmp_ordered(_ORDERS[fn], *args), *args)
+                else:
+                    updated = self.apply(fn, dtype, *args)
                 total.set(updated if mask is None else self.f.select(mask, updated, before))
 
         results = []
-        for node, (_, dtype, _, total) in zip(nodes, folds):
-            value = self.across_lanes(node.data[0], dtype, total.get()) if across else total.get()
+        for node, (fn, dtype, terms, total) in zip(nodes, folds):
+            value = total.get()
+            if fn in _ORDERS and dtype == F32:
+                seen = squares[terms[0]].get()
+                value = self.f.select(self.f.b.fcmp_unordered("!=", seen, seen), seen, value)
+            value = self.across_lanes(node.data[0], dtype, value) if across else value
             narrower = widened(FLOAT, width_of(value))
             results.append(value if dtype == node.dtype else self.f.b.fptrunc(value, narrower))
         return results

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import llvmlite
-from llvmlite import binding, ir
+from llvmlite import binding
 
 from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
@@ -22,7 +22,7 @@ from tensorkiln.targets.cpu.attention import Blocked
 from tensorkiln.targets.cpu.contraction import Tiled, in_whole_words
 from tensorkiln.targets.cpu.dots import dot_for
 from tensorkiln.targets.cpu.driver import KERNEL_PARAMETERS, emit_driver
-from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, V
+from tensorkiln.targets.cpu.emit import I64, POINTER, Function, Int, Module, V
 from tensorkiln.targets.cpu.interleaving import Interleaving
 from tensorkiln.targets.cpu.isa import ISAS, Isa
 from tensorkiln.targets.cpu.loops import Vectorised
@@ -128,19 +128,14 @@ class Cpu:
 
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         for launch in launches:
-            module, name = self._module(), f"kernel_{launch.digest}"
-            _emit_kernel(module, name, launch, self.isa)
+            module, name = Module(self.isa, self._triple), f"kernel_{launch.digest}"
+            _emit_kernel(module, name, launch)
             yield Code(name, self._object_code(module))
 
     def driver(self) -> Code:
-        module = self._module()
+        module = Module(self.isa, self._triple)
         emit_driver(module)
         return Code("driver", self._object_code(module))
-
-    def _module(self) -> V:
-        module = ir.Module()
-        module.triple = self._triple
-        return module
 
     def _object_code(self, module: V) -> bytes:
         binding.initialize_all_targets()
@@ -167,12 +162,12 @@ def _widened(stage: Contraction) -> tuple[list[Loops], Contraction]:
     return [copy], replace(stage, a=expr.load(wide.data, offset, guards), b=stage.b.cast(F32))
 
 
-def _emit_kernel(module: V, name: str, launch: Launch, isa: Isa) -> None:
+def _emit_kernel(module: V, name: str, launch: Launch) -> None:
     """The function that the pool calls, around a body whose pointers are known not to alias."""
     stage = launch.stage
     tactic: Any = launch.tactic
     kinds = [POINTER] * len(stage.buffers) + [I64] * len(stage.symbols)
-    f = Function(module, "body", [*kinds, POINTER, I64, I64], has_bf16=isa.bf16)
+    f = Function(module, "body", [*kinds, POINTER, I64, I64])
     f.function.linkage = "private"
     *arguments, workspace, first, end = f.args
     pointers = dict(zip(stage.buffers, arguments)) | {WORKSPACE: workspace}
