@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 from tensorkiln.config import Abilities
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.passes import composites, integers, layout, simplify, sorting, storage, weights
+from tensorkiln.passes import composites, demand, integers, layout, simplify, sorting, storage, weights
 from tensorkiln.passes.rewriter import rewrite
 
 
@@ -15,7 +15,7 @@ def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
     graph = layout.choose_layouts(graph)
     graph = rewrite(graph, *simplify.RULES, *weights.FOLD, integers.multiply_before_dequantising)
-    return weights.merge_sibling_products(graph, kind_of)
+    return weights.merge_sibling_products(demand.compute_what_is_used(graph), kind_of)
 
 
 def specialise(graph: Graph, target: Abilities) -> Graph:

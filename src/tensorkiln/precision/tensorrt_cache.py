@@ -24,12 +24,12 @@ def _beside(path: PathLike) -> Path:
 
 
 def _entries(plan: PrecisionPlan, reads: Mapping[str, str]) -> dict[str, str]:
-    ranges = plan.calibration.layers.items() if plan.calibration else ()
-    return {
-        reads[key]: struct.pack(">f", seen.clip / 127).hex()
-        for key, seen in ranges
-        if key in reads and seen.clip
-    }
+    clips: dict[str, float] = {}
+    # A layer that uses only some rows of a tensor has seen only those.
+    for key, seen in plan.calibration.layers.items() if plan.calibration else ():
+        if key in reads and seen.clip:
+            clips[reads[key]] = max(seen.clip, clips.get(reads[key], 0.0))
+    return {name: struct.pack(">f", clip / 127).hex() for name, clip in clips.items()}
 
 
 def write(path: PathLike, plan: PrecisionPlan, reads: Mapping[str, str]) -> None:

@@ -242,6 +242,9 @@ def _widens(value: Value, steps: int = 4) -> bool:
 
 def held_as(tap: Value, graph: Graph) -> str:
     """The type in which the kernels hold what a tap shows; nothing if they never form it."""
+    if tap.fn == "select" and tap not in graph.users and all(isinstance(x.op, p.Pad) for x in tap.inputs[:2]):
+        # The kernels form only the rows that are used.
+        return held_as(tap.inputs[1].inputs[0], graph)
     value, is_formed = tap, False
     while True:
         is_formed |= value in graph.users and not isinstance(value.op, p.View)

@@ -20,6 +20,7 @@ _ROOT_HALF_BITS = 0x3F3504F3
 
 _EXP = (1.0, 1.0, 0.5, 0.16666521, 0.041666377, 0.008368679, 0.001394288)
 _EXP2 = (1.0, 0.6931472, 0.2402265, 0.055503592, 0.009618065, 0.0013391152, 0.00015461662)
+_ROUGH_EXP2 = (0.99992807, 0.69326099, 0.24261112, 0.05517167)
 _ERF_OVER_X = (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614, 7.920368e-05)
 _LOG_ERFC = (-0.00073345756, -1.1254599, -0.64091504, -0.10064356, 0.020631295, -0.0026391023, 0.00015424096)
 _LOG1P = (
@@ -69,10 +70,10 @@ def exp(x: Expr) -> Expr:
     return vanishes.select(0.0, scaled)
 
 
-def exp2_of_moderate(x: Expr) -> Expr:
-    """2**x for |x| < 126."""
+def exp2_of_moderate(x: Expr, rough: bool = False) -> Expr:
+    """2**x for |x| < 126. If it is `rough`, to 1e-4, which is a twentieth of the rounding to bfloat16."""
     rounded = x + _ROUNDER
-    return _polynomial(_EXP2, x - (rounded - _ROUNDER)) * _power_of_two(rounded)
+    return _polynomial(_ROUGH_EXP2 if rough else _EXP2, x - (rounded - _ROUNDER)) * _power_of_two(rounded)
 
 
 def log(x: Expr) -> Expr:

@@ -29,9 +29,9 @@ from tensorkiln.targets.cpu.spelling import LlvmSpeller
 _KEYS_IN_A_BLOCK = 96
 
 
-def _exp_of_negative(x: expr.Expr) -> expr.Expr:
+def _exp_of_negative(x: expr.Expr, rough: bool = False) -> expr.Expr:
     """Shorter than exp: it need not overflow, and what would be subnormal is zero."""
-    return approximations.exp2_of_moderate((x * math.log2(math.e)).apply("max", -127.0))
+    return approximations.exp2_of_moderate((x * math.log2(math.e)).apply("max", -127.0), rough)
 
 
 @dataclass(frozen=True)
@@ -210,13 +210,16 @@ class _Task:
         )
         decay = self._apply(_exp_of_negative, f.b.fsub(old_peak, shift))
         f.store(decay, self._cell(self.decays, 0, v))
-        total = Variable(f, self._filled(0))
+        total, exp = (
+            Variable(f, self._filled(0)),
+            functools.partial(_exp_of_negative, rough=stage.v.dtype == BF16),
+        )
         if self.per_word > 1:
             with f.b.if_then((count % 2).compare(">", 0)):
                 f.store(self._filled(-math.inf), self._cell(self.scores, count, v))
         with f.loop(0, count, self.per_word) as row:
             scores = (f.load(self._cell(self.scores, row + n, v), self.vector) for n in range(self.per_word))
-            weights = [self._apply(_exp_of_negative, f.b.fsub(score, shift)) for score in scores]
+            weights = [self._apply(exp, f.b.fsub(score, shift)) for score in scores]
             f.store(self._as_operand(weights), self._cell(self.scores, row // self.per_word, v))
             total.set(f.b.fadd(total.get(), functools.reduce(f.b.fadd, weights)))
         earlier = f.load(self._cell(self.totals, 0, v), self.vector)
