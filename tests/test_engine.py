@@ -1,7 +1,10 @@
 """Running, saving and loading engines."""
 
+import gc
+import os
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -42,6 +45,29 @@ def test_an_engine_survives_its_file_being_replaced(engine, tmp_path):
     loaded, feeds = tk.load(tmp_path / "e"), CASE.feeds()[0]
     tk.build(CASES["conv3x3"].proto, "cpu").save(tmp_path / "e")
     np.testing.assert_array_equal(loaded.run(feeds)["y"], engine.run(feeds)["y"])
+
+
+def test_original_weights_are_left_in_the_file(tmp_path):
+    proto = model("(float[2, 1100] x) => (y) { p = MatMul(x, w) y = Add(p, b) }", w=(1100, 2000), b=(2000,))
+    built, feeds, path = tk.build(proto, "cpu"), random_feeds(proto), tmp_path / "e"
+    built.save(path)
+    tracemalloc.start()
+    loaded, open_files = tk.load(path), len(os.listdir("/proc/self/fd"))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1.25 * path.stat().st_size
+
+    with path.open("r+b") as original:
+        path.unlink()
+        assert loaded.serialize() == built.serialize()
+        original.truncate(100)
+    with pytest.raises(tk.Error, match="written over"):
+        loaded.save(path)
+    assert not path.exists()
+    np.testing.assert_array_equal(loaded.run(feeds)["y"], built.run(feeds)["y"])
+    loaded.close()
+    gc.collect()
+    assert len(os.listdir("/proc/self/fd")) == open_files - 1
 
 
 def test_loading_imports_no_compiler(engine, tmp_path):

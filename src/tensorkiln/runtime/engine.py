@@ -45,7 +45,10 @@ class Version:
         for step in flow.every_step(self.program.plan.body.steps):
             if isinstance(step, flow.Host):
                 host.find(step.function)
-        return executor_for(self.program, self.threads)
+        executor = executor_for(self.program, self.threads)
+        if isinstance(self.program.weights, file.LeftInFile):
+            self.program.weights.forget()
+        return executor
 
 
 class Engine:

@@ -162,8 +162,8 @@ class Executor(ABC):
 
     def refitted(self, program: Program, names: Collection[str]) -> Self:
         """One for a program that differs only in these weights. It shares all that does not depend on them."""
-        blocks = self.plan.blocks
-        changed = {n for n in self.plan.numbers("weight") if program.weights[blocks[n].number][0] in names}
+        blocks, weights = self.plan.blocks, list(program.weights)
+        changed = {n for n in self.plan.numbers("weight") if weights[blocks[n].number][0] in names}
         new = copy.copy(self)
         new._derive(program, to_replay(self.plan, changed, self._kept), changed)
         return new
@@ -174,9 +174,8 @@ class Executor(ABC):
         touched = {*changed, *(block for step in steps for block in step.reads + step.writes)}
         written = {*changed, *(block for step in steps for block in step.writes)}
         flags = {block for block in touched if plan.blocks[block].kind == "flag"}
-        sources = {
-            n: program.weights[plan.blocks[n].number][1] for n in touched if plan.blocks[n].kind == "weight"
-        }
+        arrays = [array for _, array in program.weights]
+        sources = {n: arrays[plan.blocks[n].number] for n in touched if plan.blocks[n].kind == "weight"}
         addresses, owners = dict(self.addresses), dict(self._owners)
         for block, source in sources.items():
             if (address := self.address_of(source)) is not None:

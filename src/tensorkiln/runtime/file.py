@@ -10,9 +10,11 @@ import io
 import json
 import os
 import struct
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -31,11 +33,14 @@ from tensorkiln.runtime.plan import ALIGNMENT, Block, Code, Plan, Program, Segme
 MAGIC = b"\x89TKILN\r\n"
 VERSION = 1
 
+Weights = tuple[tuple[str, Array | None], ...]
+
 _PREFIX = struct.Struct("<8sII")
 _SIZES = struct.Struct("<QQ")
 _HEADER_START = _PREFIX.size + _SIZES.size
 #: The checksum is taken over pieces of this size, so that several threads can read and check them.
 _PIECE = 2**23
+_WORTH_A_HANDLE = 2**22
 _RECORDS = {
     kind.__name__: kind
     for kind in (
@@ -57,20 +62,60 @@ _RECORDS = {
 }
 
 
+class _Handle:
+    """Keeps a file's content readable when its name is given to another file, or removed."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        descriptor = os.dup(file.fileno())
+        self.path = f"/proc/self/fd/{descriptor}"
+        weakref.finalize(self, os.close, descriptor)
+
+
+class LeftInFile:
+    """The model's own weights, which running does not need. Once forgotten, they are read again when asked for."""
+
+    def __init__(self, weights: Weights, handle: _Handle, identity: str, label: str) -> None:
+        self._weights: Weights | None = weights
+        self._handle, self._identity, self._label = handle, identity, label
+
+    def forget(self) -> None:
+        self._weights = None
+
+    def __iter__(self) -> Iterator[tuple[str, Array | None]]:
+        if (weights := self._weights) is not None:
+            return iter(weights)
+        with suppress(Error):
+            if (again := read(self._handle.path)).identity == self._identity:
+                return iter(again.weights)
+        raise Error(
+            f"the engine's original weights cannot be read again from {self._label}: was it written over?\n"
+            "The engine still runs, but cannot be saved or rebuilt. Replace engine files by moving, not by copying."
+        )
+
+
 @dataclass(frozen=True)
 class Stored:
     """A stripped file has None for the model's weights. `compiled` is None if another runtime wrote it."""
 
     blueprint: Blueprint
-    weights: tuple[tuple[str, Array | None], ...]
+    weights: Weights
     compiled: tuple[Plan, tuple[Code, ...], Code | None] | None
     identity: str
     label: str
+    handle: _Handle | None = None
 
     def program(self) -> Program:
         assert self.compiled is not None and not self.is_stripped
         plan, code, driver = self.compiled
-        return Program(plan, code, self.weights, driver, self.blueprint)
+        if self.handle is None or self.blueprint.refittable:
+            return Program(plan, code, self.weights, driver, self.blueprint)
+        # What kernels read as it is gets memory of its own, so that the copy of the file can be freed.
+        blocks = (plan.blocks[number] for step in plan.steps for number in step.reads)
+        in_use = {block.number for block in blocks if block.kind == "weight"}
+        weights = tuple((name, np.array(x) if n in in_use else x) for n, (name, x) in enumerate(self.weights))
+        return Program(
+            plan, code, LeftInFile(weights, self.handle, self.identity, self.label), driver, self.blueprint
+        )
 
     @property
     def is_stripped(self) -> bool:
@@ -255,6 +300,7 @@ def read(source: PathLike | bytes) -> Stored:
             if size != file.seek(0, os.SEEK_END):
                 raise damaged
             content, found = _checked_copy(file, size)
+            handle = None if isinstance(source, bytes) or size < _WORTH_A_HANDLE else _Handle(file)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}\nGive the path of an engine file.") from error
     except MemoryError as error:
@@ -270,4 +316,5 @@ def read(source: PathLike | bytes) -> Stored:
         compiled,
         f"{found:08x}{hashlib.blake2b(text, digest_size=12).hexdigest()}",
         path,
+        None if any(array is None for _, array in header["weights"]) else handle,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any, Literal
@@ -151,7 +151,7 @@ class Program:
 
     plan: Plan
     code: tuple[Code, ...]
-    weights: tuple[tuple[str, Any], ...]
+    weights: Iterable[tuple[str, Any]]
     driver: Code | None
     blueprint: Blueprint | None = None
 
