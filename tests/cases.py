@@ -26,7 +26,7 @@ def conv(channels, outputs, kernel, attributes="", size="11,9", group=1):
     return Case(model(text, w=(outputs, channels // group, *kernel), b=(outputs,)))
 
 
-def attention(masking, inputs="", width=40, after="p = Identity(soft)", **weights):
+def attention(masking, inputs="", width=40, after="p = Identity(soft)", end="y = Identity(a)", **weights):
     text = f"""(float[B,S,{width}] x {inputs}) => (y) {{
         q0 = MatMul(x, wq) q1 = Add(q0, bq) q2 = Reshape(q1, heads) q = Transpose<perm=[0,2,1,3]>(q2)
         k0 = MatMul(x, wk) k1 = Add(k0, bk) k2 = Reshape(k1, heads) k = Transpose<perm=[0,2,3,1]>(k2)
@@ -34,7 +34,7 @@ def attention(masking, inputs="", width=40, after="p = Identity(soft)", **weight
         qk = MatMul(q, k) scaled = Div(qk, root)
         {masking}
         soft = Softmax<axis=-1>(scores) {after}
-        o = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(o) y = Reshape(t, joined)
+        o = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(o) a = Reshape(t, joined) {end}
     }}"""
     weights |= {f"w{name}": (width, width) for name in "qkv"} | {f"b{name}": (width,) for name in "qkv"}
     proto = model(text, heads=[0, 0, 2, width // 2], joined=[0, 0, width], root=4.0, **weights)
@@ -164,6 +164,15 @@ CASES = {
         axes=[1],
         zero=0.0,
         minus_infinity=-np.inf,
+    ),
+    "last_token": attention(
+        "m = Unsqueeze(mask, axes) scores = Where(m, scaled, lowest)",
+        ", bool[B,S,S] mask",
+        end="""r = Add(a, x) n = LayerNormalization(r, bq) f = MatMul(n, wv) g = Tanh(f) s = Add(g, r)
+            y = Gather<axis=1>(s, last)""",
+        axes=[1],
+        lowest=LOWEST,
+        last=-1,
     ),
     "embedding": Case(
         model(

@@ -7,6 +7,7 @@ import scipy.special
 from support import model
 
 import tensorkiln as tk
+from tensorkiln.runtime import host
 
 # Every 997th float32, of either sign and any size.
 EVERYWHERE = np.arange(0, 2**32, 997, dtype=np.uint64).astype(np.uint32).view(np.float32)
@@ -14,12 +15,12 @@ X = np.concatenate([EVERYWHERE[np.isfinite(EVERYWHERE)], np.linspace(-110, 110, 
 SPECIAL = np.array([0, np.inf, -np.inf, np.nan], np.float32)
 
 
-def compiled(op_type):
+def compiled(op_type, target="cpu"):
     engine = tk.build(
         model(
             f"(float[N] x) => (y) {{ y = {op_type}(x) }}", opset=onnx.defs.get_schema(op_type).since_version
         ),
-        "cpu",
+        target,
     )
     return lambda x: engine.run({"x": x})["y"]
 
@@ -48,8 +49,11 @@ def test_error_in_ulps(op_type, exact, ulps):
     np.testing.assert_array_equal(function(SPECIAL), special)
 
 
-def test_gelu():
-    gelu, x = compiled("Gelu"), X[np.abs(X) > 1e-30].astype(np.float64)
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
+def test_gelu(isa):
+    if host.missing_features(isa):
+        pytest.skip(f"this CPU has no {isa}")
+    gelu, x = compiled("Gelu", f"cpu:{isa}"), X[np.abs(X) > 1e-30].astype(np.float64)
     assert np.max(np.abs(gelu(x.astype(np.float32)) - x * scipy.special.ndtr(x)) / np.abs(x)) <= 3e-7
     np.testing.assert_array_equal(gelu(SPECIAL), [0, np.inf, 0, np.nan])
 

@@ -166,6 +166,49 @@ def test_sliding(name, isa):
         assert_close(engine.run(feeds), truth(proto, feeds))
 
 
+@pytest.mark.parametrize("isa", ["avx512vnni", "avx2vnni", "avx2", "neondot"])
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1)])
+def test_sliding_sums_of_bytes_are_exact(side, stride, isa):
+    rng, kind = np.random.default_rng(0), np.int8 if isa == "neondot" else np.uint8
+    proto = model(
+        f"""({kind.__name__}[1, h, w, 37] x) => (int32[?, ?, ?, ?] y) {{
+            t = Transpose <perm = [0, 3, 1, 2]> (x)
+            c = ConvInteger <pads = [1, {side // 2}, 2, {side - 1}], strides = [1, {stride}], group = 37> (t, k)
+            y = Transpose <perm = [0, 2, 3, 1]> (c)
+        }}""",
+        k=rng.integers(-128, 128, (37, 1, side, side), np.int8),
+    )
+    engine = forced(proto, "Sliding", isa, shapes={"x": ((1, 2, 1, 37), (1, 9, 9, 37), (1, 9, 40, 37))})
+    for h, w in [(2, 1), (4, 2), (9, 9), (3, 40)]:
+        feeds = {"x": rng.integers(0, 256, (1, h, w, 37)).astype(kind)}
+        np.testing.assert_array_equal(engine.run(feeds)["y"], evaluate(graph_of(proto), feeds)["y"])
+
+
+@every_isa
+def test_a_short_product_is_finished_in_registers(isa):
+    proto = product("m", (20, 70))
+    engine = forced(proto, "brief=True", isa)
+    for m in (0, 1, 7, 599):
+        feeds = random_feeds(proto, m=m)
+        assert_close(engine.run(feeds), truth(proto, feeds))
+
+
+@every_isa
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("op", "extreme"), [("ReduceMax", np.max), ("ReduceMin", np.min)])
+def test_extremes_pass_on_nan_and_nothing_else_becomes_one(op, extreme, axis, isa):
+    x = np.random.default_rng(0).standard_normal((70, 70)).astype(np.float32)
+    x[0, 0], x[9, 69], x[69, 33], x[5, 5], x[5, 6], x[6, 5], x[20] = (
+        *[np.nan] * 3,
+        np.inf,
+        -np.inf,
+        -np.inf,
+        3e38,
+    )
+    proto = model(f"(float[70, 70] x) => (y) {{ y = {op} <keepdims = 0> (x, axes) }}", axes=[axis])
+    np.testing.assert_array_equal(forced(proto, "Vectorised", isa).run({"x": x})["y"], extreme(x, axis))
+
+
 @every_isa
 @pytest.mark.parametrize("channels", [2, 3, 4])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 1e-2), ("bf16", 6e-2)])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 from cases import CASES
 from support import assert_close, graph_of, model, random_feeds, witness
@@ -9,6 +10,7 @@ from support import assert_close, graph_of, model, random_feeds, witness
 import tensorkiln as tk
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
+from tensorkiln.ir.reference import evaluate
 from tensorkiln.passes import composites, simplify
 from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.passes.rewriter import rewrite
@@ -107,6 +109,38 @@ def test_patches_become_tokens_without_a_copy():
     assert kernels_of(CASES["patch_embedding"].proto)[1:] == [
         ["Conv", "Reshape", "Transpose", "Add", "LayerNormalization"]
     ]
+
+
+def test_only_the_rows_that_are_used_are_computed():
+    graph = optimise(graph_of(CASES["last_token"].proto))
+    shapes = [dims.show(value.shape) for value in graph.values if isinstance(value.op, p.Product)]
+    assert sorted(shapes) == ["[B, 1, 40]", "[B, 1, 40]", "[B, 2, 1, 20]", "[B, S, 80]"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_slices_of_a_chain_of_products_keep_their_meaning(seed):
+    rng = np.random.default_rng(seed)
+    kinds = [
+        "MatMul(X, w)",
+        "MatMul(X, Y)",
+        "Add(X, Y)",
+        "Mul(X, row)",
+        "Softmax<axis=AXIS>(X)",
+        "LayerNormalization(X, g)",
+        "Transpose<perm=[1,0,2]>(X)",
+        "Transpose<perm=[0,2,1]>(X)",
+    ]
+    lines, weights = [], {"w": (6, 6), "row": (6, 1), "g": (6,)}
+    for n in range(1, 9):
+        line = rng.choice(kinds).replace("AXIS", str(rng.integers(3)))
+        lines.append(f"x{n} = " + line.replace("X", f"x{n - 1}").replace("Y", f"x{rng.integers(n)}"))
+    for name, source in (("y", 8), ("z", rng.integers(5, 9))):
+        starts = rng.integers(0, 2, 3) * rng.integers(0, 4)
+        weights |= {f"{name}_start": starts, f"{name}_end": starts + rng.choice([1, 1, 3, 6], 3)}
+        lines.append(f"{name} = Slice(x{source}, {name}_start, {name}_end)")
+    proto = model(f"(float[6,6,6] x0) => (y{', z' * (seed % 2)}) {{ {' '.join(lines)} }}", **weights)
+    feeds = random_feeds(proto)
+    assert_close(evaluate(optimise(graph_of(proto)), feeds), witness(proto, feeds), 1e-4)
 
 
 def chain(length):

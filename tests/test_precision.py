@@ -439,3 +439,18 @@ def test_onnx_runtime_runs_the_exported_model_as_the_engine_does(name, plans, tm
 def typed(proto):
     """The test models leave out the types of their outputs."""
     return onnx.shape_inference.infer_shapes(proto)
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(0.0, 0.6), (-1.0, 0.5), (0.25, np.inf), (-np.inf, -0.1), (0.5, 0.2)]
+)
+def test_a_clip_holds_in_int8_where_the_range_has_room_beyond_it(low, high):
+    proto = model(
+        "(float[N,16,6,6] x) => (y) { c = Conv(x, k, b)  r = Clip(c, low, high)  y = Conv(r, k) }",
+        k=(16, 16, 1, 1),
+        b=(16,),
+        low=low,
+        high=high,
+    )
+    engine = tk.build(proto, "cpu", "int8", data=samples(proto), **ALL_INT8)
+    assert error_of(engine, proto, unseen(proto)) < 0.04

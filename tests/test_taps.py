@@ -65,6 +65,14 @@ def test_taps_in_the_cuda_interpreter(name):
     assert_close({name: found[name] for name in expected}, expected, 1e-4)
 
 
+def test_the_rows_that_the_engine_computes_are_its_own_in_a_tap():
+    case = CASES["last_token"]
+    engine = tk.build(case.proto, "cpu", "bf16", taps=["f", "s"])
+    found = engine.run(case.feeds()[0])
+    assert all(engine.taps.values())
+    np.testing.assert_array_equal(found["s"][:, -1], found["y"])
+
+
 def test_what_is_never_formed_is_marked():
     text = """(float[1,8,4,4] x) => (y) { c = Conv(x, w)  n = BatchNormalization(c, g, b, b, g)  r = Relu(n)
         q = Reshape(r, rows)  k = Transpose<perm=[0,2,1]>(q)  s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, q) }"""

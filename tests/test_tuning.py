@@ -100,7 +100,10 @@ def test_with_only_wrong_tactics_there_is_no_engine(cache, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "kibibytes"), [("sm_75", 64), ("sm_87", 163), ("sm_120", 99)])
+@pytest.mark.parametrize(
+    ("architecture", "kibibytes"),
+    [("sm_75", 64), ("sm_80", 163), ("sm_87", 163), ("sm_89", 99), ("sm_120", 99)],
+)
 def test_building_for_an_absent_gpu_keeps_within_its_shared_memory(architecture, kibibytes):
     for name in ("attention", "residual_block", "matmul_residual_norm"):
         engine = tk.build(CASES[name].proto, f"cuda:{architecture}", "fp16")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tensorkiln.accuracy.judges import Metric
     from tensorkiln.data.samples import Data
     from tensorkiln.frontend.source import ModelSource
-    from tensorkiln.tuning.contest import Progress
+    from tensorkiln.tuning.code import Progress
     from tensorkiln.weight_files import WeightSource
 
 __all__ = ["Engine", "PrecisionPlan", "build", "export_quantized", "load"]

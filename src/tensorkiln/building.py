@@ -36,7 +36,8 @@ from tensorkiln.precision_plan import Calibration, PrecisionPlan, Seen, Setting
 from tensorkiln.runtime.blueprint import Blueprint, WeightSpec, checksum
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.targets.base import Target
-from tensorkiln.tuning.contest import Progress, Tuner
+from tensorkiln.tuning.code import Progress
+from tensorkiln.tuning.contest import Tuner
 from tensorkiln.variants import Variants
 
 #: How many inputs are generated when there are none; and how many are kept, for the verdict and for a metric.

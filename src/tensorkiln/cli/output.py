@@ -17,7 +17,7 @@ from tensorkiln import Error, __version__
 if TYPE_CHECKING:
     from tensorkiln.accuracy.measure import Judgement
     from tensorkiln.runtime.blueprint import Blueprint
-    from tensorkiln.tuning.contest import Progress
+    from tensorkiln.tuning.code import Progress
 
 _MOST_TENSORS = 5
 #: How many times -q must be given to hide each kind of line.

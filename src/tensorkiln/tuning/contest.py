@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tensorkiln.config import DEFAULT_LEVEL, Tuning
@@ -15,15 +15,13 @@ from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.signature import Requirement
 from tensorkiln.ir.stage import Stage
-from tensorkiln.runtime.plan import Code
 from tensorkiln.schedule.kernels import Kernel
-from tensorkiln.targets.base import Candidate, Launch, Target, digest
+from tensorkiln.targets.base import Candidate, Target, digest
 from tensorkiln.tuning.cache import Cache
+from tensorkiln.tuning.code import Compiled, Progress
+from tensorkiln.tuning.records import Records
 from tensorkiln.tuning.rehearsal import Rehearsal
 from tensorkiln.tuning.trial import Trial
-
-#: Called with the name of a phase of the build, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], None]
 
 
 class _Effort(NamedTuple):
@@ -56,7 +54,7 @@ _OUTSIDER = 1.6
 _log = logging.getLogger("tensorkiln")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Entry:
     """A kernel that is not `timed` takes the first of its candidates that compiles."""
 
@@ -77,15 +75,13 @@ class Tuner:
         self._effort = _EFFORTS[self.tuning.level]
         self._runs: list[tuple[list[Kernel], Sizes]] = []
         self.target, self.progress, self.device = target, progress, target.device
-        self.toolchain, self.cache = target.toolchain, Cache()
-        self.code: dict[str, Code] = {}
-        self.driver = self._cached_code("driver") or self._keep_code("driver", target.driver())
+        self.toolchain, cache = target.toolchain, Cache()
+        self.code, self._records = Compiled(target, cache, progress), Records(self.tuning, cache, self.device)
+        self.driver = self.code.driver
         self._entries: dict[Stage, _Entry] = {}
         #: Digests of the tactics by those of their stages: the latest choices, and those that must be made again.
         self.chosen: dict[str, str] = {}
         self.preset = preset or {}
-        #: The keys of the contests that this tuner has run.
-        self._held: set[str] = set()
 
     def enter(self, kernels: Sequence[Kernel], requirements: Sequence[Requirement]) -> None:
         """Kernels are only ever run at sizes that meet their requirements, which keep their reads in bounds."""
@@ -120,17 +116,17 @@ class Tuner:
                 contested[stage] = self._field(stage.untapped, entry)[: self._effort.entrants]
 
         entrants = (contested.get(stage, field[:1]) for stage, field in fields.items())
-        self._compile(launch for field in entrants for candidate in field for launch in candidate)
+        self.code.add(candidate for field in entrants for candidate in field)
         for done, (stage, field) in enumerate(contested.items()):
             self.progress("tuning kernels", done, len(contested))
             entry = entries[stage]
-            if (key := self._key(entry)) not in self._held:
-                fitting = list(filter(self._fits, field)) or [
+            if (key := self._key(entry)) not in self._records.fresh:
+                fitting = list(filter(self.code.covers, field)) or [
                     self._first_that_fits(self._field(stage.untapped, entry), entry.kernel)
                 ]
-                self._record(key, self._contest(entry, fitting))
+                self._records.put(key, self._contest(entry, fitting))
             fields[stage] = [self._known(entry, fields[stage]) or fields[stage][0]]
-        self._compile(launch for field in fields.values() for launch in field[0])
+        self.code.add(field[0] for field in fields.values())
         chosen = {s: self._first_that_fits(field, entries[s].kernel) for s, field in fields.items()}
         runs, self._runs = self._runs, []
         for kernels, sizes in runs if thorough else ():
@@ -148,45 +144,47 @@ class Tuner:
         winners: Mapping[Stage, Candidate],
     ) -> dict[Stage, Candidate]:
         """Changes to the winners of a run's kernels. Taps have no part in that."""
-        contests = self.tuning.timings.contests
-        own = {k.stage: contests.get(self._key(entries[k.stage]), {"times": {}}) for k in kernels}
-        alone = sum(min(own[k.stage]["times"].values(), default=0) for k in kernels)
+        keys = [self._key(entries[k.stage]) for k in kernels]
+        times = {k.stage: (self._records.get(key) or {}).get("times", {}) for k, key in zip(kernels, keys)}
+        alone = sum(min(times[k.stage].values(), default=0) for k in kernels)
         if len(kernels) not in _REHEARSED or alone > _LONGEST_REHEARSED:
             return {}
-        key = digest("rehearsal", [self._key(entries[k.stage]) for k in kernels])
-        if not self._recalled(key) and not self.preset:
-            self.progress("tuning the whole graph", 0, 1)
-            plain = {
-                stage: self._finalists(entries[stage], winners[stage], own[stage]["times"]) for stage in own
-            }
-            self._compile(launch for field in plain.values() for candidate in field for launch in candidate)
-            finalists = {stage.untapped: field for stage, field in plain.items()}
-            by_plain = {stage.untapped: entries[stage] for stage in own}
-
-            @functools.cache
-            def is_right(stage: Stage, number: int) -> bool:
-                return not number or self._is_right(by_plain[stage], finalists[stage][number])
-
-            untapped = [replace(kernel, stage=kernel.stage.untapped) for kernel in kernels]
-            cast = Rehearsal(untapped, finalists, self.code, self.target.name, sizes).best(
-                self._effort.passes, is_right
-            )
-            roles = {
-                digest(s): [_named(finalists[s][number]), list(map(int, pacing))]
-                for s, (number, pacing) in cast.items()
-            }
-            self._record(key, {"winner": "", "times": {}, "roles": roles})
-        changes = {}
-        for stage in own if key in contests else ():
-            name, pacing = contests[key].get("roles", {}).get(digest(stage.untapped), ("", ()))
+        key = digest("rehearsal", keys)
+        if not self._records.get(key) and not self.preset:
+            finalists = {s: self._finalists(entries[s], winners[s], times[s]) for s in times}
+            roles = self._rehearse(kernels, sizes, {entries[s]: field for s, field in finalists.items()})
+            self._records.put(key, {"winner": "", "times": {}, "roles": roles})
+        changes, roles = {}, (self._records.get(key) or {}).get("roles", {})
+        for stage in times if roles else ():
+            name, pacing = roles.get(digest(stage.untapped), ("", ()))
             field = [winners[stage], *([] if self.preset else self._field(stage, entries[stage]))]
             if found := next((each for each in field if _named(each) == name), None):
                 paced = iter(pacing)
                 changes[stage] = tuple(
                     x if x.static else replace(x, pacing=next(paced, x.pacing)) for x in found
                 )
-        self._compile(launch for candidate in changes.values() for launch in candidate)
-        return {stage: candidate for stage, candidate in changes.items() if self._fits(candidate)}
+        self.code.add(changes.values())
+        return {stage: candidate for stage, candidate in changes.items() if self.code.covers(candidate)}
+
+    def _rehearse(
+        self, kernels: Sequence[Kernel], sizes: Sizes, fields: Mapping[_Entry, Sequence[Candidate]]
+    ) -> dict[str, Any]:
+        """By the digest of each stage: the name of its best finalist, and the pacing of that one's launches."""
+        self.progress("tuning the whole graph", 0, 1)
+        self.code.add(candidate for field in fields.values() for candidate in field)
+        entries = {entry.kernel.stage.untapped: entry for entry in fields}
+        finalists = {stage: fields[entry] for stage, entry in entries.items()}
+
+        @functools.cache
+        def is_right(stage: Stage, number: int) -> bool:
+            return not number or self._is_right(entries[stage], finalists[stage][number])
+
+        untapped = [replace(kernel, stage=kernel.stage.untapped) for kernel in kernels]
+        rehearsal = Rehearsal(untapped, finalists, self.code, self.target.name, sizes)
+        return {
+            digest(stage): [_named(finalists[stage][number]), list(map(int, pacing))]
+            for stage, (number, pacing) in rehearsal.best(self._effort.passes, is_right).items()
+        }
 
     def _finalists(self, entry: _Entry, winner: Candidate, times: Mapping[str, float]) -> list[Candidate]:
         """Without taps. The winner comes first."""
@@ -202,17 +200,6 @@ class Tuner:
         trial = Trial(entry.kernel.stage.untapped, entry.sizes)
         context = trial.load(candidate, self.code, self.target.name, self.driver)
         return trial.is_right(context.run(0, trial.inputs, entry.sizes))
-
-    def _recalled(self, key: str) -> bool:
-        contests = self.tuning.timings.contests
-        if key not in contests and self.tuning.uses_cache and (kept := self.cache.get(key)):
-            contests[key] = kept[0]
-        return key in contests
-
-    def _record(self, key: str, result: Mapping[str, Any]) -> None:
-        self.tuning.timings.contests[key] = {"device": self.device, **result}
-        self.cache.put(key, self.tuning.timings.contests[key])
-        self._held.add(key)
 
     def _field(self, stage: Stage, entry: _Entry) -> list[Candidate]:
         field, cap = (
@@ -230,20 +217,20 @@ class Tuner:
 
     def _known(self, entry: _Entry, field: Sequence[Candidate]) -> Candidate | None:
         """The candidate that was preset, or that won an earlier contest."""
-        stage, contests = entry.kernel.stage, self.tuning.timings.contests
+        stage = entry.kernel.stage
         if wanted := self.preset and self.preset.get(digest(stage.untapped)):
             for candidate in self.target.candidates(stage, entry.sizes, True):
                 if _named(candidate) == wanted:
                     return candidate
-        if not entry.timed or not self._recalled(key := self._key(entry)):
+        if not entry.timed or not (record := self._records.get(key := self._key(entry))):
             return None
         if _log.isEnabledFor(logging.DEBUG):
-            for tactic, seconds in sorted(contests[key]["times"].items(), key=lambda pair: pair[1]):
-                source = "" if key in self._held else ", in an earlier build"
+            for tactic, seconds in sorted(record["times"].items(), key=lambda pair: pair[1]):
+                source = "" if key in self._records.fresh else ", in an earlier build"
                 _log.debug(
                     "tactic for %s: %s took %.1f us%s", _nodes(entry.kernel), tactic, 1e6 * seconds, source
                 )
-        return next((each for each in field if _named(each) == contests[key]["winner"]), None)
+        return next((each for each in field if _named(each) == record["winner"]), None)
 
     def _key(self, entry: _Entry) -> str:
         stage, effort = entry.kernel.stage.untapped, (self.tuning.level, self.tuning.workspace)
@@ -256,32 +243,10 @@ class Tuner:
             [entry.sizes[s.name] for s in stage.symbols],
         )
 
-    def _cached_code(self, key: str) -> Code | None:
-        entry = self.cache.get(digest("code", self.toolchain, key))
-        return Code(**entry[0], binary=entry[1]) if entry else None
-
-    def _keep_code(self, key: str, code: Code | None) -> Code | None:
-        if code:
-            header = asdict(code)
-            self.cache.put(digest("code", self.toolchain, key), header, header.pop("binary"))
-        return code
-
-    def _compile(self, launches: Iterable[Launch]) -> None:
-        wanted = {launch.digest: launch for launch in launches if launch.digest not in self.code}
-        self.code |= {key: code for key in wanted if (code := self._cached_code(key))}
-        missing = [launch for key, launch in wanted.items() if key not in self.code]
-        for done, (launch, code) in enumerate(zip(missing, self.target.compile(missing))):
-            self.progress("compiling kernels", done + 1, len(missing))
-            if kept := self._keep_code(launch.digest, code):
-                self.code[launch.digest] = kept
-
-    def _fits(self, candidate: Candidate) -> bool:
-        return all(launch.digest in self.code for launch in candidate)
-
     def _first_that_fits(self, field: Sequence[Candidate], kernel: Kernel) -> Candidate:
         for candidate in field:
-            self._compile(candidate)
-            if self._fits(candidate):
+            self.code.add([candidate])
+            if self.code.covers(candidate):
                 return candidate
         raise _failure(kernel, f"fits {self.target.name}")
 
