@@ -5,6 +5,10 @@ The polynomials are minimax fits, lowest power first. The bounds in the docstrin
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from tensorkiln.ir.expr import Expr, const
 from tensorkiln.ir.types import F32, I32
@@ -16,6 +20,7 @@ _ROOT_HALF_BITS = 0x3F3504F3
 
 _EXP = (1.0, 1.0, 0.5, 0.16666521, 0.041666377, 0.008368679, 0.001394288)
 _EXP2 = (1.0, 0.6931472, 0.2402265, 0.055503592, 0.009618065, 0.0013391152, 0.00015461662)
+_ROUGH_EXP2 = (0.99992807, 0.69326099, 0.24261112, 0.05517167)
 _ERF_OVER_X = (0.12837917, -0.3761263, 0.11283618, -0.026855126, 0.005190734, -0.00080307614, 7.920368e-05)
 _LOG_ERFC = (-0.00073345756, -1.1254599, -0.64091504, -0.10064356, 0.020631295, -0.0026391023, 0.00015424096)
 _LOG1P = (
@@ -34,6 +39,10 @@ _LOG2_NORMAL_TAIL = (
     *(-0.99999964, -1.1511226, -0.45907304, -0.05288604, 0.007598392),
     *(-0.00052258983, -3.7116002e-05, 1.0283828e-05, -5.9017435e-07),
 )
+
+
+#: The normal tail is also fitted in pieces of this length, around its multiples. The last piece is zero.
+_PIECE, PIECES = 0.375, 16
 
 
 def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
@@ -61,10 +70,10 @@ def exp(x: Expr) -> Expr:
     return vanishes.select(0.0, scaled)
 
 
-def exp2_of_moderate(x: Expr) -> Expr:
-    """2**x for |x| < 126."""
+def exp2_of_moderate(x: Expr, rough: bool = False) -> Expr:
+    """2**x for |x| < 126. If it is `rough`, to 1e-4, which is a twentieth of the rounding to bfloat16."""
     rounded = x + _ROUNDER
-    return _polynomial(_EXP2, x - (rounded - _ROUNDER)) * _power_of_two(rounded)
+    return _polynomial(_ROUGH_EXP2 if rough else _EXP2, x - (rounded - _ROUNDER)) * _power_of_two(rounded)
 
 
 def log(x: Expr) -> Expr:
@@ -111,3 +120,22 @@ def gelu(x: Expr, exp2: Callable[[Expr], Expr] = exp2_of_moderate) -> Expr:
     beyond = a > 6.0
     a = beyond.select(0.0, a)
     return (-a).apply("fma", exp2(_polynomial(_LOG2_NORMAL_TAIL, a)), x.apply("max", 0.0))
+
+
+@cache
+def _tail_pieces() -> list[tuple[float, ...]]:
+    """For each power, highest first, its coefficient in each piece."""
+    tail = np.vectorize(lambda a: math.erfc(a * math.sqrt(0.5)) / 2)
+    spans = ([max(n - 0.5, 0) * _PIECE, (n + 0.5) * _PIECE] for n in range(PIECES - 1))
+    fits = [Chebyshev.interpolate(tail, 4, span).convert(kind=Polynomial).coef for span in spans]
+    return [(*column, 0.0) for column in np.array(fits, F32).T[::-1].tolist()]
+
+
+def gelu_by_pieces(x: Expr) -> Expr:
+    """As accurate as `gelu` in half the time, where one instruction `pick`s a number by an index's low bits."""
+    a = abs(x).apply("min", (PIECES - 1) * _PIECE)
+    piece = a.apply("fma", 1 / _PIECE, 2.0**23).bitcast(I32)
+    tail, *others = (Expr("pick", F32, [piece], column) for column in _tail_pieces())
+    for coefficient in others:
+        tail = tail.apply("fma", a, coefficient)
+    return (-a).apply("fma", tail, x.apply("max", 0.0))
