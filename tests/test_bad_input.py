@@ -204,6 +204,26 @@ def test_generated_inputs_that_the_model_refuses(refusal):
     assert "--load-inputs" in refusal("run", "m.onnx")
 
 
+def test_an_archive_with_a_damaged_directory(refusal, tmp_path):
+    np.savez("x.npz", x=X)
+    content = bytearray((tmp_path / "x.npz").read_bytes())
+    content[content.index(b"PK\x01\x02") + 10] = 77  # The method of compression.
+    (tmp_path / "x.npz").write_bytes(content)
+    assert "x.npz is not an .npz file" in refusal("run", "good.onnx", "--load-inputs", "x.npz")
+
+
+def test_reducing_a_model_whose_external_data_is_missing(refusal, tmp_path):
+    onnx.save(onnx.load("good.onnx"), "m.onnx", save_as_external_data=True, location="m.data")
+    (tmp_path / "m.data").unlink()
+    assert "m.data, which is missing" in refusal("debug", "reduce", "m.onnx", "-o", "small.onnx")
+
+
+def test_lint_names_a_constant_with_no_value(command):
+    proto = model("(float[2] x) => (float[2] y) { [hollow] c = Constant() y = Add(x, c) }")
+    onnx.save(proto, "m.onnx")
+    assert "onnxruntime [hollow]" in command("check", "lint", "m.onnx", status=1)
+
+
 def test_a_hub_model_brings_its_external_data(tmp_path, monkeypatch):
     (hub := tmp_path / "hub" / "onnx").mkdir(parents=True)
     onnx.save(onnx.load("good.onnx"), hub / "m.onnx", save_as_external_data=True, location="m.data")

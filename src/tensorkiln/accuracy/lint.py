@@ -16,7 +16,7 @@ from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model, true_inputs
 from tensorkiln.ir.types import Array
 from tensorkiln.surgeon import saving
-from tensorkiln.surgeon.reduction import Reduction, reads
+from tensorkiln.surgeon.reduction import Reduction, name_of, reads
 
 
 @dataclass
@@ -42,10 +42,6 @@ class Findings:
         return {"summary": {"passing": self.passing, "failing": self.failing}, "lint_entries": self.entries}
 
 
-def _name(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), ""))
-
-
 def lint(
     source: Model, feeds: Callable[[], Mapping[str, Array]], providers: Sequence[str], findings: Findings
 ) -> None:
@@ -69,7 +65,7 @@ def lint(
         return
     try:
         Witness(source, providers=providers).run(given)
-        findings.passing = [name for name in map(_name, nodes) if name not in findings.failing]
+        findings.passing = [name for name in map(name_of, nodes) if name not in findings.failing]
     except Error as error:
         _run_nodes(whole, given, providers, findings)
         if findings.is_valid:
@@ -102,9 +98,9 @@ def _run_nodes(
             continue
         try:
             values |= Witness(Model("", part.proto, None), providers=providers).run(part.feeds)
-            findings.passing += [_name(node)] * (_name(node) not in findings.failing)
+            findings.passing += [name_of(node)] * (name_of(node) not in findings.failing)
         except Error as error:
-            findings.add("exception", "onnxruntime", str(error), [_name(node)])
+            findings.add("exception", "onnxruntime", str(error), [name_of(node)])
         for name in reads(node):
             if last_use[name] == number:
                 values.pop(name, None)

@@ -22,7 +22,8 @@ from tensorkiln.errors import Error
 from tensorkiln.files import replacing
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
-from tensorkiln.surgeon.reduction import Reduced, Reduction
+from tensorkiln.surgeon.reduction import Reduced, Reduction, name_of
+from tensorkiln.surgeon.saving import load_weights
 
 _INPUTS = "_inputs.npz"
 
@@ -42,7 +43,7 @@ def execute(args: Namespace) -> int:
     kept = "--strip-plan --save-precision-plan --save-timing-cache --calibration-cache --tensor-dtypes"
     unused.note(args, "each part is built from its own nodes and inputs, and then dropped", kept)
     model = subject.model.parsed()
-    onnx_ir.external_data.load_to_model(model)
+    load_weights(model)
     proto, fails = onnx_ir.to_proto(model), _by_check(subject) if args.check else _by_verdict(subject)
     with output.build_progress() as progress:
 
@@ -61,7 +62,7 @@ def execute(args: Namespace) -> int:
                 "the model does not fail, so there is nothing to reduce\nCheck the inputs and the flags."
             )
     subject.inputs.show()
-    names = [f"{node.name or node.output[0]} ({node.op_type})" for node in smallest.proto.graph.node]
+    names = [f"{name_of(node)} ({node.op_type})" for node in smallest.proto.graph.node]
     output.field("reduced", f"from {len(reduction.nodes)} nodes to {smallest.size}: {output.some(names)}")
     for path, part in ((args.output, smallest), (args.min_good, reduction.part(reduction.largest_passing))):
         if path and part:
@@ -96,7 +97,7 @@ def _by_verdict(subject: Subject) -> Callable[[Reduced], bool]:
     planned = [(key, setting.precision) for key, setting in config.plan.layers.items()] if config.plan else []
 
     def symptom(part: Reduced) -> str | None:
-        names = [node.name or node.output[0] for node in part.proto.graph.node]
+        names = [name_of(node) for node in part.proto.graph.node]
         pins = tuple(
             p
             for p in (*planned, *config.pins)

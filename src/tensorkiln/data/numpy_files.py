@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,9 @@ def loaded(source: Path | io.BytesIO, label: PathLike | None = None) -> Any:
             return {name: content[name] for name in content.files}
     except OSError as error:
         raise Error(f"cannot read {label or source}: {error.strerror or error}\n{ADVICE}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise Error(f"{label or source} holds more than fits in memory, or is damaged") from error
+    except Exception as error:  # Damage gets all kinds out of zipfile and of NumPy's header parser.
         raise Error(
             f"{label or source} is not an .npz file, or an .npy file, of plain arrays\n{ADVICE}"
         ) from error

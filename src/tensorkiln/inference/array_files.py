@@ -40,8 +40,6 @@ class ArrayFiles:
             return {name: np.array(x) for name, x in arrays.items() if name in self.inputs}
         except Error as error:
             return error
-        except Exception as error:  # Damage gets all kinds out of zipfile and of NumPy's header parser.
-            return Error(f"{path} is damaged: {type(error).__name__}: {error}")
 
     def label(self, part: Part, place: int) -> str:
         return part.sources[place].name

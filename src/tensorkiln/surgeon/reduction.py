@@ -24,6 +24,10 @@ class Reduced:
     size: int
 
 
+def name_of(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """With what its subgraphs take from outside."""
     yield from filter(None, node.input)
@@ -49,12 +53,12 @@ class Reduction:
         self._inputs, self._outputs = (
             {t.name for t in each} for each in (proto.graph.input, proto.graph.output)
         )
-        literals = [
-            a.t for n in proto.graph.node if n.op_type == "Constant" for a in n.attribute if a.name == "value"
-        ]
-        makers = [n for n in proto.graph.node if n.op_type == "Constant" and n.attribute[0].name == "value"]
-        self._weights |= {node.output[0]: tensor for node, tensor in zip(makers, literals)}
-        self.nodes = [node for node in proto.graph.node if node.output[0] not in self._weights]
+        self.nodes: list[onnx.NodeProto] = []
+        for node in proto.graph.node:
+            if node.op_type == "Constant" and node.output and [a.name for a in node.attribute] == ["value"]:
+                self._weights[node.output[0]] = node.attribute[0].t
+            else:
+                self.nodes.append(node)
         self._tried: dict[tuple[int, ...], bool] = {}
         self.largest_passing: tuple[int, ...] = ()
 
@@ -64,11 +68,9 @@ class Reduction:
         Unless it `has_run`, its outputs have no values yet, and so no types.
         """
         nodes = [self.nodes[number] for number in numbers]
-        made, read = (
-            [y for node in nodes for y in node.output if y],
-            dict.fromkeys(x for n in nodes for x in reads(n)),
-        )
-        needed = [name for name in read if name not in self._weights and name not in set(made)]
+        made = dict.fromkeys(y for node in nodes for y in node.output if y)
+        read = dict.fromkeys(x for node in nodes for x in reads(node))
+        needed = [name for name in read if name not in self._weights and name not in made]
         outputs = [
             y for y in made if (y not in read or y in self._outputs) and (y in self._values or not has_run)
         ]
