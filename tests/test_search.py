@@ -15,6 +15,7 @@ from support import error_of, model, random_feeds
 from test_precision import CNN, cancelling, layers_of, samples
 
 import tensorkiln as tk
+from tensorkiln.accuracy.journal import Journal
 from tensorkiln.accuracy.judges import VerdictJudge
 from tensorkiln.cli.main import main
 from tensorkiln.data.polygraphy import save_inputs
@@ -132,6 +133,14 @@ def test_an_interrupted_search_resumes(command, monkeypatch):
     resumed = len(calls) - 4
     assert "resumed" not in command(*SEARCH, "--int8")
     assert len(calls) - 4 - resumed == resumed + 3
+
+
+def test_a_journal_survives_a_write_that_was_cut_short():
+    journal = Journal(path := Path("journal"))
+    assert [journal.remember(lambda n=n: n * n, "square", n) for n in (2, 3)] == [4, 9]
+    path.write_bytes(path.read_bytes()[:-2])
+    Journal(path).remember(lambda: 16, "square", 4)
+    assert [Journal(path).get("square", n) for n in (2, 3, 4)] == [4, None, 16]
 
 
 # Reduce

@@ -6,32 +6,35 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.errors import Error
-from tensorkiln.files import read_json, replacing
+from tensorkiln.files import digest
 
 
 class Journal:
-    """With no `path`, it lives in memory. The name of the file says what its results depend on."""
+    """With no `path`, it lives in memory. The name of the file says what its results depend on.
+
+    Each result is appended as a line of JSON. One that a kill cut short is passed over.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._entries: dict[str, Any] = {}
-        if path:
-            with suppress(Error):
-                self._entries = found if isinstance(found := read_json(path), dict) else {}
+        with suppress(OSError):
+            for line in path.read_bytes().splitlines() if path else ():
+                with suppress(ValueError, TypeError):
+                    self._entries.update(json.loads(line))
         self.resumed = len(self._entries)
 
     def get(self, *key: object) -> Any:
-        return self._entries.get(json.dumps(key))
+        return self._entries.get(digest(key))
 
     def remember(self, compute: Callable[[], Any], *key: object) -> Any:
-        if (text := json.dumps(key)) not in self._entries:
-            self._entries[text] = compute()
+        if (name := digest(key)) not in self._entries:
+            self._entries[name] = compute()
             # A full or read-only disk only means that the work is done again.
             if self._path:
-                with suppress(Error), replacing(self._path, durable=False) as file:
-                    file.write(json.dumps(self._entries).encode())
-        return self._entries[text]
+                with suppress(OSError), self._path.open("a") as file:
+                    file.write("\n" + json.dumps({name: self._entries[name]}))
+        return self._entries[name]
 
     def close(self) -> None:
         if self._path:

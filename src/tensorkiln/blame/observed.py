@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from tensorkiln.ir.outline import Node, Outline
 from tensorkiln.ir.types import Array, type_name
@@ -41,12 +42,15 @@ class Observed:
     held: Mapping[str, str]
     plan: PrecisionPlan | None = None
     least_unit: float = UNITS["fp32"]
-    _layers: dict[str, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self._layers = {
-            key: setting.precision for key, setting in (self.plan.layers if self.plan else {}).items()
-        }
+    @cached_property
+    def _layers(self) -> dict[str, str]:
+        return {key: setting.precision for key, setting in self.plan.layers.items()} if self.plan else {}
+
+    @cached_property
+    def _units(self) -> dict[str, float]:
+        """Bytes that the model itself makes are exact."""
+        return UNITS if "int8" in self._layers.values() else UNITS | {"int8": 0.0}
 
     @classmethod
     def of_engine(cls, engine: Engine, outline: Outline, feeds: Mapping[str, Array], side: bool) -> Observed:
@@ -81,8 +85,4 @@ class Observed:
         """Of the coarsest type in the work that made this tensor."""
         nodes, sources = span(self.outline, name, self.held)
         types = [*(self._layers.get(node.name) for node in nodes), *map(self.held.get, (name, *sources))]
-        # Bytes that the model itself makes are exact.
-        rounds_to_bytes = "int8" in self._layers.values()
-        return max(
-            [self.least_unit, *(UNITS[t] for t in types if t in UNITS and (t != "int8" or rounds_to_bytes))]
-        )
+        return max([self.least_unit, *(self._units[t] for t in types if t in self._units)])

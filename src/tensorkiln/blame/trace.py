@@ -6,6 +6,7 @@ runner's values. So each difference is made by the nodes since the last such ten
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -190,7 +191,7 @@ class Trace:
 
     def _sources(self, value: Value) -> dict[Value, Array] | None:
         """None if it cannot be computed by itself, as when it reads what a loop carries."""
-        inside = ancestry([value], known=self._latest.keys() - {value})
+        inside = [*ancestry(value.inputs, known=self._latest), value]
         is_open = any(isinstance(x.op, p.Received) for x in inside)
         symbols = {s.name for x in inside for s in dims.symbols_in([*x.shape, *p.positions(x.op)])}
         if is_open or not symbols <= self._sizes.keys():
@@ -205,7 +206,7 @@ class Trace:
         """The error of the outputs, if this suspect's were the only one. `clean` is what they are without it."""
         if not math.isfinite(suspect.row.made):
             return math.inf
-        trips = iter(range(2**62))
+        trips = itertools.count()
 
         def spoil(value: Value, x: Array) -> Array:
             if value is not suspect.value or next(trips) != suspect.trip or x.shape != suspect.found.shape:

@@ -1,6 +1,7 @@
 """Edits of an ONNX model's structure: its outputs, a part of it, and one new node."""
 
 import difflib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def _values(model: onnx_ir.Model, names: Sequence[str]) -> list[onnx_ir.Value]:
 
 
 def _once_each(names: Sequence[str]) -> Sequence[str]:
-    if repeated := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise Error(f"'{repeated[0]}' is named twice")
     return names
 
