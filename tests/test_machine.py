@@ -7,7 +7,7 @@ import pytest
 from texts import MODEL
 
 import tensorkiln as tk
-from tensorkiln import files
+from tensorkiln import disk_cache
 from tensorkiln.runtime import gpu, host
 from tensorkiln.tuning.cache import Cache
 
@@ -18,7 +18,7 @@ KEYS = [f"{number:032x}" for number in range(40)]
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TENSORKILN_CACHE_MIB", "1")
-    return files.cache_folder()
+    return disk_cache.cache_folder()
 
 
 def old(path, size=2**20):
@@ -52,13 +52,13 @@ def test_only_our_own_files_are_removed(folder, tmp_path):
     )
     ours = [old(folder / name) for name in names]
     os.utime(ours[-1].parent, (0, 0))
-    files.cache_entry(f"search-{KEYS[4]}.json")
+    disk_cache.cache_entry(f"search-{KEYS[4]}.json")
     assert all(path.exists() for path in kept) and not any(path.exists() for path in ours)
 
 
 def test_all_that_a_build_and_a_rebuild_write_is_counted(folder, monkeypatch):
     tk.load(tk.build(MODEL, "cpu:neon", optimization_level=0).serialize(), target=f"cpu:{host.best_isa()}")
-    assert {entry.path for entry in files.cache_entries()} == set(folder.iterdir()) != set()
+    assert {entry.path for entry in disk_cache.cache_entries()} == set(folder.iterdir()) != set()
     monkeypatch.setenv("TENSORKILN_CACHE_MIB", "lots")
     with pytest.raises(tk.Error, match="TENSORKILN_CACHE_MIB must be a whole number"):
         tk.build(MODEL, "cpu")

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
+from tensorkiln.accuracy.judges import Feeds
 from tensorkiln.accuracy.measure import Judgement, Truth, judge
 from tensorkiln.accuracy.ties import recorder
 from tensorkiln.accuracy.truth import truths
@@ -17,9 +18,7 @@ from tensorkiln.blame.trace import Trace
 from tensorkiln.building import Build
 from tensorkiln.errors import Error, RangeError
 from tensorkiln.ir.graph import Graph
-from tensorkiln.ir.types import Array, is_float
-
-Feeds = Mapping[str, Array]
+from tensorkiln.ir.types import is_float
 
 #: The first of this many samples that fails is the one that is looked into; or else the very first.
 MOST_SAMPLES = 16

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorkiln import refitting
+from tensorkiln.disk_cache import cache_entry
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_entry
 from tensorkiln.ir.types import Array
 from tensorkiln.rebuilding import rebuilt
 from tensorkiln.runtime import file, gpu, host

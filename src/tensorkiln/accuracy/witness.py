@@ -42,8 +42,9 @@ class Witness:
 
         self._providers = list(map(_provider, providers or ["cpu"]))
         graph = model.proto.graph
-        kinds = {tensor.name: tensor.type.tensor_type.elem_type for tensor in graph.input}
-        self._type_of = lambda name: onnx.helper.tensor_dtype_to_np_dtype(kinds[name])
+        kinds = ((tensor.name, tensor.type.tensor_type.elem_type) for tensor in graph.input)
+        known = onnx.helper.get_all_tensor_dtypes()
+        self._types = {n: onnx.helper.tensor_dtype_to_np_dtype(kind) for n, kind in kinds if kind in known}
         # It cannot return what is made inside a branch or a loop.
         outer = {name for node in graph.node for name in node.output} - {
             tensor.name for tensor in graph.output
@@ -71,7 +72,7 @@ class Witness:
         try:
             session = self._session = self._session or self._open()
             # The engine's inputs may have other types than the model's.
-            given = {n: x.astype(self._type_of(n), copy=False) for n, x in feeds.items()}
+            given = {n: x.astype(self._types[n], copy=False) for n, x in feeds.items()}
             results = zip(session.get_outputs(), session.run(None, given))
             return {output.name: y for output, y in results if not isinstance(y, list | None)}
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.

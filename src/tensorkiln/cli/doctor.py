@@ -8,7 +8,7 @@ import re
 from argparse import Namespace
 from collections.abc import Callable
 
-from tensorkiln import __version__, files
+from tensorkiln import __version__, disk_cache
 from tensorkiln.cli import output
 from tensorkiln.errors import Error
 
@@ -77,11 +77,11 @@ def _gpu() -> str:
 
 
 def _cache() -> str:
-    folder, entries = files.cache_folder(), files.cache_entries()
+    folder, entries = disk_cache.cache_folder(), disk_cache.cache_entries()
     if not os.access(folder, os.W_OK):
         raise Error(f"cannot write to {folder}, so every build starts from nothing\nSet TENSORKILN_CACHE.")
     used = sum(entry.size for entry in entries)
-    return f"{folder}: {used / 2**20:,.1f} of {files.cache_limit() / 2**20:,.0f} MiB, in {len(entries):,} entries"
+    return f"{folder}: {used / 2**20:,.1f} of {disk_cache.cache_limit() / 2**20:,.0f} MiB, in {len(entries):,} entries"
 
 
 def _extras() -> str:

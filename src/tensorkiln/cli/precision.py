@@ -20,8 +20,9 @@ from tensorkiln.cli.subject import Subject
 from tensorkiln.cli.timing import time_calls
 from tensorkiln.config import type_named
 from tensorkiln.data.stored import scripted
+from tensorkiln.disk_cache import cache_entry
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_entry, digest
+from tensorkiln.files import digest
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.targets.base import source_digest
 

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.data.array_json import ArrayJson, write
 from tensorkiln.data.numpy_files import loaded
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, reading
+from tensorkiln.files import PathLike, files_in, reading
 from tensorkiln.ir.signature import Signature, TensorSpec
 from tensorkiln.ir.types import BOOL, Array
 
@@ -100,7 +100,7 @@ def save_runs(runs: Sequence[Run], path: PathLike) -> None:
 
 def holds_outputs(path: PathLike) -> bool:
     """As against inputs."""
-    first = min(Path(path).glob("[!.]*.json"), default=Path(path)) if Path(path).is_dir() else Path(path)
+    first = min(files_in(Path(path), ".json"), default=Path(path)) if Path(path).is_dir() else Path(path)
     if first.suffix.lower() in (".npy", ".npz") or first.is_dir():
         return False
     with reading(first), first.open("rb") as file:
@@ -120,10 +120,7 @@ def load_runs(path: PathLike) -> list[Run]:
     """From Polygraphy's JSON, a folder of those with one iteration each, or an .npz of one iteration."""
     path = Path(path)
     if path.is_dir():
-        files = sorted(
-            f for f in path.iterdir() if f.suffix in (".json", ".npz") and not f.name.startswith(".")
-        )
-        runs = joined(map(load_runs, files))
+        runs = joined(map(load_runs, files_in(path, ".json", ".npz")))
     elif path.suffix.lower() == ".npz":
         runs = [(path.name, [loaded(path)])]
     else:

@@ -9,7 +9,7 @@ from typing import Any
 from tensorkiln.data.array_json import ArrayJson
 from tensorkiln.data.numpy_files import ADVICE, loaded
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike
+from tensorkiln.files import PathLike, files_in
 from tensorkiln.ir.types import Array
 
 _SUFFIXES = (".npz", ".npy", ".json")
@@ -19,10 +19,7 @@ def stored_inputs(path: PathLike, names: Sequence[str]) -> Iterator[tuple[str, M
     """Each sample with a label for it, read when it is asked for. `names` are the model's inputs."""
     path = Path(path)
     if path.is_dir():
-        files = sorted(
-            f for f in path.iterdir() if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")
-        )
-        if not files:
+        if not (files := files_in(path, *_SUFFIXES)):
             raise Error(f"{path} holds no samples: it has no .npz, .npy or .json files")
         if len(names) > 1 and {f.name for f in files} == {f"{name}.npy" for name in names}:
             yield str(path), {f.stem: loaded(f) for f in files}

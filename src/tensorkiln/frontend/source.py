@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import Error
-from tensorkiln.files import PathLike, cache_entry, digest, read_bytes
+from tensorkiln.files import PathLike, read_bytes
+from tensorkiln.frontend import hub
 from tensorkiln.frontend.context import Unsupported
 from tensorkiln.ir.types import Array
 
@@ -86,6 +86,12 @@ def true_inputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
     return [tensor for tensor in graph.inputs if tensor.name not in graph.initializers]
 
 
+def data_files(proto: onnx.ModelProto) -> set[str]:
+    """The names of those that hold its external data."""
+    entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
+
+
 def _root_cause(error: BaseException) -> BaseException:
     while error.__cause__:
         error = error.__cause__
@@ -103,11 +109,11 @@ def read_model(source: ModelSource, data_folder: PathLike | None = None) -> Mode
             f"a model is a path, 'hf:OWNER/REPO/FILE', bytes or a ModelProto, not {type(source).__name__}"
         )
     label = os.fspath(source)
-    path = _download(label) if label.startswith("hf:") else Path(label)
-    proto = _parse(
-        read_bytes(path if label.startswith("hf:") else label, "Give the path of an .onnx file."), label
-    )
-    path = _with_external_data(label, proto, path) if label.startswith("hf:") else path
+    is_remote = label.startswith(hub.PREFIX)
+    path = hub.download(label) if is_remote else Path(label)
+    proto = _parse(read_bytes(path, "Give the path of an .onnx file."), label)
+    if is_remote and (companions := data_files(proto)):
+        path = hub.download_with(label, companions)
     return Model(label, proto, path, folder=folder or path.parent.resolve())
 
 
@@ -128,34 +134,6 @@ def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if content[0] == 0x08 and content[1:2] < b"\x20":
         raise Error(f"{label} is truncated or damaged ({len(content):,} bytes)\nCopy or download it again.")
     raise Error(f"{label} is not an ONNX model\nExport one first, for example with torch.onnx.export.")
-
-
-def _download(label: str, **options: Any) -> Path:
-    """Fetches a file from the Hugging Face Hub, or finds it in the hub's cache."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download
-
-    parts = label.removeprefix("hf:").split("/")
-    if len(parts) < 3 or not all(parts) or ".." in parts:
-        raise Error(f"{label} does not name a file\nWrite hf:OWNER/REPO/FILE.")
-    try:
-        return Path(hf_hub_download("/".join(parts[:2]), "/".join(parts[2:]), **options))
-    except Exception as error:  # The hub's errors, its HTTP client's and the file system's share no base.
-        reason = str(error).strip().partition("\n")[0]
-        raise Error(f"cannot fetch {label}: {reason}\nCheck the name and the network.") from error
-
-
-def _with_external_data(label: str, proto: onnx.ModelProto, path: Path) -> Path:
-    """The hub's cache is made of links that lead out of a model's folder, so such a model gets a real one."""
-    locations = {
-        e.value for tensor in proto.graph.initializer for e in tensor.external_data if e.key == "location"
-    }
-    if not locations:
-        return path
-    folder = cache_entry(f"model-{digest(label)}")
-    for location in sorted(locations):
-        _download(f"{label.rpartition('/')[0]}/{location}", local_dir=folder)
-    return _download(label, local_dir=folder)
 
 
 def read_tensor(tensor: onnx_ir.TensorProtocol) -> Array:

@@ -9,8 +9,9 @@ from tensorkiln import __version__
 from tensorkiln.accuracy.journal import Journal
 from tensorkiln.api import Engine
 from tensorkiln.config import BuildConfig
+from tensorkiln.disk_cache import cache_entry
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_entry, digest
+from tensorkiln.files import digest
 from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.signature import Signature
 

@@ -12,7 +12,7 @@ from onnx_ir.passes.common import CheckerPass
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, replacing
 from tensorkiln.frontend.constants import constants_of
-from tensorkiln.frontend.source import Model, read_tensor
+from tensorkiln.frontend.source import Model, data_files, read_tensor
 
 #: Protobuf holds 2 GB, and the nodes need some of that.
 _LARGEST_INLINE = 2**31 - 2**27
@@ -111,16 +111,8 @@ def save(
     if data.name != str(data) or data.name == final.name:
         raise Error(f"the external data needs a plain name of its own, beside the model, and not {data}")
     if source and source.folder and not (source.path and source.path.resolve() == final.resolve()):
-        entries = (
-            e
-            for tensor in source.proto.graph.initializer
-            for e in tensor.external_data
-            if e.key == "location"
-        )
-        if (final.parent / data).resolve() in {
-            source.path and source.path.resolve(),
-            *((source.folder / e.value).resolve() for e in entries),
-        }:
+        taken = [source.path, *(source.folder / name for name in data_files(source.proto))]
+        if (final.parent / data).resolve() in {each.resolve() for each in taken if each}:
             raise Error(f"cannot write {data}: it belongs to {source.label}\nChoose another name.")
     try:
         with tempfile.TemporaryDirectory(dir=final.parent, prefix=".partial") as folder:

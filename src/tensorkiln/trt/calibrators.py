@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.disk_cache import cache_entry
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_entry, replacing
+from tensorkiln.files import replacing
 from tensorkiln.ir.signature import TensorSpec
 from tensorkiln.ir.types import I32, I64, Array
 from tensorkiln.trt import memory

@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorkiln.disk_cache import cache_folder, cache_limit, trim_cache
 from tensorkiln.errors import Error
-from tensorkiln.files import cache_folder, cache_limit, replacing, trim_cache
+from tensorkiln.files import replacing
 
 
 class Cache:
