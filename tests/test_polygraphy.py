@@ -15,7 +15,7 @@ from polygraphy.tools._main import main as their_main
 from support import assert_close, model, witness
 
 import tensorkiln as tk
-from tensorkiln.data.polygraphy import load_runs
+from tensorkiln.data.polygraphy import holds_outputs, load_runs, save_runs
 from tensorkiln.data.stored import stored_inputs
 
 # Polygraphy divides by zero in its statistics.
@@ -255,6 +255,32 @@ def test_inputs_that_are_nearly_right(command, x, message):
     save_json([{"x": x, "ids": np.int64([1])}], "in.json")
     for runner in ("--trt", "--onnxrt"):
         assert message in command("run", "m.onnx", runner, "--load-inputs", "in.json", status=1)
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [str, lambda text: json.dumps(json.loads(text)), lambda text: text.replace("/", "\\/")],
+    ids=["as written", "on one line", "with escapes"],
+)
+def test_saved_tensors_are_read_however_the_json_is_laid_out(rewrite):
+    names = ["array", "values", ' "array": "#', "lst"]
+    tensors = {name: np.full((2, 9), 255 - number, np.uint8) for number, name in enumerate(names)}
+    save_runs([("#", [tensors])], path := Path("y.json"))
+    assert "//" in path.read_text()
+    path.write_text(rewrite(path.read_text()))
+    ((runner, (found,)),) = load_runs(path)
+    assert holds_outputs(path) and runner == "#" and list(found) == names
+    np.testing.assert_array_equal(list(found.values()), list(tensors.values()))
+
+
+def test_under_tolerances_the_oracle_speaks_only_of_outputs_that_differ(command):
+    command("run", "m.onnx", "--onnxrt", "--onnx-outputs", "mark", "all", "--save-outputs", "y.json")
+    ((_, (saved,)),) = load_runs("y.json")
+    for name, is_asked in (("h", False), ("y", True)):
+        save_runs([("other", [saved | {name: saved[name] + 1}])], "off.json")
+        printed = command("run", "m.onnx", "--trt", "--load-outputs", "off.json", "--atol", "0.01", status=1)
+        assert f"FAILED | Output: '{name}'" in printed and "it would need --atol 1.1" in printed
+        assert ("probably differ" in printed) == is_asked
 
 
 def test_a_pickle_is_never_opened(command):
