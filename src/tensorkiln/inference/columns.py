@@ -1,6 +1,5 @@
 """Between Arrow's columns and an array for each row."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,9 +57,9 @@ def _dense(column: Any, name: str) -> Array:
 
 def column_of(arrays: Sequence[Array]) -> Any:
     """Nested lists, one level for each axis. The arrays have one rank, and may differ in shape."""
-    column = pa.array(np.concatenate([x.reshape(-1) for x in arrays]))
+    column, shapes = pa.array(np.concatenate(arrays, None)), np.array([x.shape for x in arrays], np.int64)
     for axis in reversed(range(arrays[0].ndim)):
-        lengths = np.repeat([x.shape[axis] for x in arrays], [math.prod(x.shape[:axis]) for x in arrays])
+        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(1))
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         column = pa.LargeListArray.from_arrays(
             offsets, column, pa.large_list(pa.field("item", column.type, False))

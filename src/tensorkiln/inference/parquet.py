@@ -1,6 +1,7 @@
 """A data set of Parquet files. Each row is a record, and each part's results are one Parquet file."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,6 +139,9 @@ class Parquet:
         ):
             for table in itertools.chain([first], tables):
                 writer.write_table(table)
+        # It is on the disk now. The next part reuses its pages, and results do not fill the system's cache.
+        with (folder / name).open("rb") as written:
+            os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return [name]
 
     def _table(self, part: Part, window: Window) -> Any:
