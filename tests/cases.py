@@ -174,6 +174,27 @@ CASES = {
         lowest=LOWEST,
         last=-1,
     ),
+    "group_norm": Case(
+        model(
+            """(float[N,24,H,5] x) => (y) {
+                c = Conv(x, w) s = Shape(c) r = Reshape(c, groups) n = InstanceNormalization(r, gamma, beta)
+                b = Reshape(n, s) y = Conv(b, w)
+            }""",
+            w=(24, 24, 1, 1),
+            groups=[0, 8, -1],
+            gamma=(8,),
+            beta=(8,),
+        ),
+        [{"N": 2, "H": 7}, {"N": 1, "H": 1}],
+    ),
+    "large_pools": Case(
+        model(
+            """(float[1,18,H,11] x) => (y, z) {
+                y = MaxPool<kernel_shape=[9,7],pads=[4,2,3,4]>(x) z = AveragePool<kernel_shape=[7,8],pads=[3,3,3,4]>(x)
+            }"""
+        ),
+        [{"H": 12}, {"H": 2}],
+    ),
     "embedding": Case(
         model(
             """(int64[B,S] ids) => (y) {

@@ -57,7 +57,7 @@ def in_the_interpreter(engine, target):
 class Interpreted:
     """Stands in for an executor and its context."""
 
-    checked_run, stream = Context.checked_run, None
+    checked_run, raise_alarm, stream, repeat = Context.checked_run, Context.raise_alarm, None, None
 
     def __init__(self, program, target):
         self.program, self.sources, plan = program, target.sources, program.plan

@@ -185,6 +185,48 @@ def test_sliding_sums_of_bytes_are_exact(side, stride, isa):
 
 
 @every_isa
+@pytest.mark.parametrize(
+    "window",
+    [
+        "Conv <pads = [3, 3, 3, 3], group = 37> (c, large)",
+        "Conv <pads = [0, 9, 6, 4], strides = [1, 2], dilations = [1, 2], group = 37> (c, large)",
+        "MaxPool <kernel_shape = [5, 5], pads = [2, 2, 2, 2]> (c)",
+    ],
+)
+def test_abreast(window, isa):
+    proto = model(
+        f"(float[n, 37, 4, w] x) => (y) {{ c = Conv(x, mix) s = {window} y = Conv(s, mix) }}",
+        mix=(37, 37, 1, 1),
+        large=(37, 1, 7, 7),
+    )
+    engine = forced(proto, "Abreast", isa, shapes={"x": ((1, 37, 4, 12), (1, 37, 4, 20), (2, 37, 4, 90))})
+    for n, w in [(1, 12), (2, 13), (1, 83)]:
+        feeds = random_feeds(proto, n=n, w=w)
+        assert_close(engine.run(feeds), truth(proto, feeds))
+
+
+THIN = {
+    "one column": product(37, (70, 1)),
+    "three channels": conv("2, 19, 6, 7", (3, 19, 3, 3)),
+    "groups of four": conv("2, 32, 6, 7", (32, 4, 3, 3), "pads = [1, 1, 1, 1], group = 8"),
+    "uneven groups": conv("1, 18, 30, 30", (12, 3, 3, 3), "pads = [1, 0, 0, 1], group = 6"),
+    "one query": model(
+        """(float[3, 1, 20] q, float[3, 20, 45] k, float[3, 45, 18] v, float[3, 1, 45] mask) => (y) {
+            s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v) }"""
+    ),
+}
+
+
+@every_isa
+@pytest.mark.parametrize("name", THIN)
+def test_thin_stages_in_their_first_spelling(name, isa):
+    feeds, engine = random_feeds(THIN[name]), forced(THIN[name], "", isa)
+    assert_close(engine.run(feeds), truth(THIN[name], feeds))
+    tapped = forced(THIN[name], "", isa, taps=["*"])
+    np.testing.assert_array_equal(tapped.run(feeds)["y"], engine.run(feeds)["y"])
+
+
+@every_isa
 def test_a_short_product_is_finished_in_registers(isa):
     proto = product("m", (20, 70))
     engine = forced(proto, "brief=True", isa)

@@ -96,6 +96,27 @@ def test_a_while_loop_inside_a_scan(target):
     check(model(text, start=np.zeros(4, np.float32), one=1.0, two=2.0), target, {"x": X}, {"x": X[1:] * 9})
 
 
+def counted(body, **weights):
+    return model(
+        f"""(int64 trips, float[N,4] x, float[N,4] z) => (a, b, sums, picks) {{
+            a, b, sums, picks = Loop(trips, "", x, z) <body = g (int64 i, bool go, float[N,4] p, float[N,4] q) =>
+                (bool on, float[N,4] p2, float[N,4] q2, float[N,4] row, float pick) {{ on = Identity(go) {body} }}>
+        }}""",
+        **weights,
+    )
+
+
+SWAPPING = "m = MatMul(q, w) p2 = Tanh(m) q2 = Sub(p, x) row = Identity(p2) pick = Gather(table, i)"
+
+
+def test_a_counted_loop_stays_in_native_code(monkeypatch):
+    proto = counted(SWAPPING, w=np.eye(4, dtype=np.float32)[::-1] / 2, table=(600,))
+    engine = check(proto, "cpu", *({"trips": n, "x": X, "z": -X} for n in (3, 8, 9, 600)))
+    monkeypatch.setattr(flow.Interpreter, "loop", None)
+    with pytest.raises(tk.Error, match="index 600 is out of range"):
+        engine.run({"trips": np.array(700), "x": X, "z": X})
+
+
 def test_zero_trips_give_empty_scan_outputs():
     found = tk.build(CASES["loop_that_grows"].proto, "cpu").run({"x": X[:2], "trips": np.array(0)})
     assert found["sums"].shape == (0, 2)

@@ -91,6 +91,13 @@ MODELS = [
         most=[200],
         overlap=np.float32([0.4]),
     ),
+    row(
+        "float[2,90,4] b, float[2,70,90] s",
+        "y = NonMaxSuppression(b, s, most, overlap, least)",
+        most=[21],
+        overlap=np.float32([0.2]),
+        least=np.float32([0.4]),
+    ),
     microsoft(TOKENS, "Gelu(x)"),
     microsoft(TOKENS, "BiasGelu(x, b)", b=(16,)),
     microsoft(TOKENS, "FastGelu(x, b)", b=(16,)),

@@ -143,6 +143,20 @@ def test_slices_of_a_chain_of_products_keep_their_meaning(seed):
     assert_close(evaluate(optimise(graph_of(proto)), feeds), witness(proto, feeds), 1e-4)
 
 
+def test_a_group_norm_stays_channels_last():
+    assert census(optimise(graph_of(CASES["group_norm"].proto)))["Transpose"] == 2
+
+
+def test_each_attention_kernel_names_only_its_own_mask():
+    layers = " ".join(
+        f"""t{n} = Transpose<perm=[0,2,1]>(x{n}) s{n} = MatMul(x{n}, t{n}) m{n} = Add(s{n}, mask)
+        p{n} = Softmax(m{n}) x{n + 1} = MatMul(p{n}, x{n})"""
+        for n in range(3)
+    )
+    proto = model(f"(float[2,5,8] x0, float[2,1,5] mask) => (x3) {{ {layers} }}")
+    assert [kernel.count("Add") for kernel in kernels_of(proto)] == [1, 1, 1]
+
+
 def chain(length):
     nodes = " ".join(f"m{i} = MatMul(x{i}, w) x{i + 1} = Tanh(m{i})" for i in range(length))
     return model(f"(float[N,64] x0) => (x{length}) {{ {nodes} }}", w=(64, 64))

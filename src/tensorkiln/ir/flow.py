@@ -200,7 +200,7 @@ class Interpreter:
                 slots.update(zip(step.results, self.run(step.then if holds else step.otherwise)))
             else:
                 slots.update(
-                    zip(step.results, self._loop(step) if isinstance(step, Loop) else self._call(step))
+                    zip(step.results, self.loop(step) if isinstance(step, Loop) else self._call(step))
                 )
         return [slots[slot] for slot in body.outputs]
 
@@ -223,7 +223,7 @@ class Interpreter:
         except Error as error:
             raise Error(f"{step.where}: {error}") from error
 
-    def _loop(self, step: Loop[int]) -> list[Any]:
+    def loop(self, step: Loop[int]) -> list[Any]:
         carried = [self.slots[slot] for slot in step.initial]
         rows: list[list[Array]] = []
         for trip in itertools.count() if step.trips is None else range(dims.resolve(step.trips, self.sizes)):

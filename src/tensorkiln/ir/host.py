@@ -6,6 +6,7 @@ sequence does, and computes nothing. Users add functions of their own through `t
 
 import functools
 import json
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,9 @@ import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.ir.types import F32, F64, Array, DType, is_plain
+
+#: So many boxes of a lone class are compared with each other at once.
+_BLOCK = 128
 
 
 def non_max_suppression(
@@ -31,35 +35,40 @@ def non_max_suppression(
     corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1).swapaxes(1, 2)
     limit, threshold = (0 if x is None else x.item() for x in (most, overlap))
     eligible = np.ones(scores.shape, bool) if least is None else scores > least.item()
-    selected = []
-    for batch, label in np.argwhere(eligible.any(-1)):
-        order = np.flatnonzero(eligible[batch, label])
-        order = order[np.argsort(-scores[batch, label, order], kind="stable")]
-        selected += [(batch, label, order[i]) for i in _survivors(corners[batch][:, order], threshold, limit)]
-    return [np.array(selected, np.int64).reshape(-1, 3)]
+    batch, label, box = np.unravel_index(np.flatnonzero(eligible), scores.shape)
+    group = batch * scores.shape[1] + label
+    order = np.lexsort((-scores[batch, label, box], group))
+    ranked, (_, starts, counts) = corners[batch[order], :, box[order]].T, np.unique(group, True, False, True)
+    # A detector has many classes with a few boxes each. Those of about one size are suppressed side by side.
+    kept, kinds = [np.zeros(0, np.int64)], np.frexp(counts)[1]
+    for alike in (kinds == kind for kind in np.unique(kinds)):
+        steps = np.arange(counts[alike].max())
+        places = starts[alike, None] + np.minimum(steps, counts[alike, None] - 1)
+        kept.append(places[_survivors(ranked[:, places], steps < counts[alike, None], threshold, limit)])
+    return [np.stack([batch, label, box], 1)[order[np.sort(np.concatenate(kept))]]]
 
 
-def _survivors(corners: Array, threshold: float, limit: int, block: int = 128) -> list[int]:
-    """Greedy suppression of boxes [4, n], best first. Each block is compared at once with all that survive."""
+def _survivors(corners: Array, alive: Array, threshold: float, limit: int) -> Array:
+    """Greedy suppression in each row of boxes [4, rows, n], best first. A block at a time meets all that survive."""
 
     def clashes(a: Array, b: Array) -> Array:
-        sides = np.minimum(a[2:, :, None], b[2:, None]) - np.maximum(a[:2, :, None], b[:2, None])
+        sides = np.minimum(a[2:, ..., None], b[2:, :, None]) - np.maximum(a[:2, ..., None], b[:2, :, None])
         shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
         first, second = ((x[2] - x[0]) * (x[3] - x[1]) for x in (a, b))
         with np.errstate(all="ignore"):
-            return np.asarray(shared / (first[:, None] + second - shared) > threshold)
+            return np.asarray(shared / (first[..., None] + second[:, None] - shared) > threshold)
 
-    kept: list[int] = []
-    for start in range(0, corners.shape[1], block):
-        if len(kept) >= limit:
+    rows, width = np.arange(len(alive))[:, None], max(_BLOCK // math.isqrt(len(alive)), 16)
+    for start in range(0, alive.shape[1], width):
+        if (counts := alive[:, :start].sum(1)).min() >= limit:
             break
-        candidates = corners[:, start : start + block]
-        alive, among = clashes(corners[:, kept], candidates).sum(0) == 0, clashes(candidates, candidates)
-        for i in range(len(alive)):
-            if alive[i]:
-                kept.append(start + i)
-                alive &= ~among[i]
-    return kept[: max(limit, 0)]
+        block, here = corners[..., start : start + width], alive[:, start : start + width]
+        earlier = np.argsort(~alive[:, :start], 1, kind="stable")[:, : min(counts.max(), limit)]
+        here &= ~(clashes(corners[:, rows, earlier], block) & alive[rows, earlier, None]).any(1)
+        among = np.triu(clashes(block, block), 1)
+        for i in np.flatnonzero((among.any(2) & here).any(0)):
+            here &= ~(among[:, i] & here[:, i, None])
+    return np.asarray(alive & (alive.cumsum(1) <= limit))
 
 
 def unique(x: Array, *, axis: int, sorted: int) -> list[Array]:

@@ -1,6 +1,7 @@
 """Recognising GELU, layer norm and attention in their spelled-out forms, and writing composites out."""
 
 import math
+from collections.abc import Sequence
 
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir import primitives as p
@@ -119,9 +120,29 @@ def expand_softmax(g: Rewriter, value: Value) -> Value:
     return exponentials * (1 / g.reduce("sum", exponentials, axes))
 
 
+def _group_norm(g: Rewriter, x: Value, pixels: Sequence[int], epsilon: float) -> Value:
+    """Of [..., groups, channels of a group]. Each channel is summed first, so that every pass reads whole lines."""
+    flat = g.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+    count = g.size(dims.product(x.shape[axis] for axis in (*pixels, -1)), x.dtype)
+
+    def mean(y: Value) -> Value:
+        sums = g.reduce("sum", y, pixels)
+        split = (*sums.shape[:-1], *x.shape[-2:])
+        totals = g.reduce("sum", g.reshape(sums, split), [x.rank - 1])
+        return g.reshape(g.broadcast(totals, split), sums.shape) / count
+
+    # The two differences are spelled apart, since one that is used twice would be stored.
+    centre = mean(flat)
+    variance = mean((centre - flat) * (centre - flat))
+    return g.reshape((flat - centre) * (1 / (variance + epsilon).apply("sqrt")), x.shape)
+
+
 @rewrites(p.Norm)
 def expand_norm(g: Rewriter, value: Value) -> Value:
     assert isinstance(value.op, p.Norm)
+    *pixels, last = value.op.axes or [0]
+    if pixels and last == value.rank - 1 and last - 1 not in pixels:
+        return _group_norm(g, value.inputs[0], pixels, value.op.epsilon)
     centred = value.inputs[0] - g.mean(value.inputs[0], value.op.axes)
     return centred * (1 / (g.mean(centred * centred, value.op.axes) + value.op.epsilon).apply("sqrt"))
 

@@ -3,14 +3,16 @@
 Convolutions and pools arrive wrapped in transposes, so a region between two of them ends up channels-last.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
+from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Dim
-from tensorkiln.ir.graph import Graph, Value, ancestry
+from tensorkiln.ir.graph import Graph, Value, ancestry, unbroadcast
 from tensorkiln.passes import simplify
 from tensorkiln.passes.rewriter import Rewriter, Rule, rewrites
 
@@ -91,6 +93,47 @@ def sink_transpose_through_reshape(g: Rewriter, view: Value) -> Value | None:
     return g.transpose(inner, [order.index(axis) for axis in range(view.rank)])
 
 
+def _grouped(view: Value) -> Value | None:
+    """The channels-last tensor that this is a view of, as [N, groups of channels, the rest]."""
+    if view.rank != 3 or not isinstance(view.op, p.Reshape):
+        return None
+    turned, groups = view.inputs[0], view.shape[1]
+    if turned.op != p.Transpose((0, turned.rank - 1, *range(1, turned.rank - 1))):
+        return None
+    batch, channels = turned.shape[:2]
+    divides = (
+        isinstance(groups, int)
+        and isinstance(channels, int)
+        and 1 < groups < channels
+        and not channels % groups
+    )
+    return turned.inputs[0] if divides and batch == view.shape[0] else None
+
+
+@rewrites(p.Norm, p.Map)
+def sink_transpose_through_groups(g: Rewriter, value: Value) -> Value | None:
+    """A group norm is exported as a norm and a few maps on [N, groups, the rest]. They stay channels-last."""
+    view, *others = value.inputs
+    if not (x := _grouped(view)):
+        return None
+    groups, channels, last = view.shape[1], x.shape[-1], x.rank - 1
+
+    def by_channel(z: Value) -> Value:
+        if z.number is not None:
+            return g.like(z, shape=x.shape)
+        group = g.iota(channels) / dims.resolve(channels // groups)
+        return g.broadcast(g.take(g.reshape(unbroadcast(z), [groups]), 0, group), x.shape)
+
+    if isinstance(value.op, p.Norm) and value.op.axes == (2,):
+        split = g.reshape(x, (*x.shape[:-1], groups, channels // groups))
+        y = g.add(replace(value.op, axes=(*range(1, last), last + 1)), [split], x.dtype, split.shape)
+    elif value.fn and all(z.number is not None or unbroadcast(z).shape == (1, groups, 1) for z in others):
+        y = g.like(value, x, *map(by_channel, others), shape=x.shape)
+    else:
+        return None
+    return g.reshape(g.move_axis(g.reshape(y, x.shape), -1, 1), value.shape)
+
+
 @rewrites(p.Conv)
 def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     """A convolution reads zeros outside its input anyway."""
@@ -109,9 +152,33 @@ def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     return g.add(replace(conv.op, window=window), [x, w], conv.dtype, conv.shape)
 
 
+@rewrites(p.Pool)
+def pool_axis_by_axis(g: Rewriter, pool: Value) -> Value | None:
+    """The sum or the maximum of a large window is that of its rows'."""
+    assert isinstance(pool.op, p.Pool)
+    x, window = pool.inputs[0], pool.op.window
+    if math.prod(window.size) < 3 * sum(window.size) * math.prod(window.strides):
+        return None
+    for axis in reversed(range(len(window.size))):
+        parts = zip((1, 1, 1, 0), (window.size, window.strides, window.dilations, window.before))
+        along: Any = (replaced([neutral] * len(part), axis, part[axis]) for neutral, part in parts)
+        x = g.add(
+            p.Pool(pool.op.kind, p.Window(*along)),
+            [x],
+            x.dtype,
+            replaced(x.shape, axis + 1, pool.shape[axis + 1]),
+        )
+    return x
+
+
 class _Sinker(Rewriter):
     def __init__(self, graph: Graph) -> None:
-        sinking = (sink_transpose, sink_transpose_through_gather, sink_transpose_through_reshape)
+        sinking = (
+            sink_transpose,
+            sink_transpose_through_gather,
+            sink_transpose_through_reshape,
+            sink_transpose_through_groups,
+        )
         super().__init__([*simplify.RULES, *sinking, fold_pad_into_conv])
         self._before_windows = set(ancestry(v for v in graph.values if isinstance(v.op, p.Conv | p.Pool)))
         self.leads_to_window = False

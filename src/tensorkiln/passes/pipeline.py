@@ -21,4 +21,4 @@ def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product
 def specialise(graph: Graph, target: Abilities) -> Graph:
     """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm`."""
     rules = (integers.multiply_bytes(target.bytes), layout.pad_thin_inputs(target.channel_alignment))
-    return rewrite(graph, *simplify.RULES, *composites.EXPAND, *rules)
+    return rewrite(graph, *simplify.RULES, *composites.EXPAND, layout.pool_axis_by_axis, *rules)

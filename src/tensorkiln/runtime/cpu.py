@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from tensorkiln.runtime.pool import COUNTER_WORDS, WORKSPACE_BYTES, Library, Ste
 #: Handing a chunk to another thread costs about as much as this much work.
 _SMALLEST_CHUNK = 100_000
 _CHUNKS_PER_THREAD = 32
+#: A loop comes back to Python after so many trips or so much work, so that it can be interrupted.
+_MOST_TRIPS, _MOST_WORK = 256, 2**30
 
 
 class _Memory:
@@ -46,27 +49,46 @@ class _Job:
         self._workspaces = workspaces
         self.pool, blocks = owner.pool, owner.plan.blocks
         words: list[int] = []
-        rows, holes = [], []
+        rows, holes, self.work = [], [], 0
         for step in steps:
             tasks = max(dims.resolve(step.tasks, sizes), 0)
-            worthwhile = dims.resolve(step.work, sizes) // _SMALLEST_CHUNK + 1
-            chunks = min(tasks, worthwhile, _CHUNKS_PER_THREAD * self.pool.threads)
+            work = dims.resolve(step.work, sizes)
+            self.work += work
+            chunks = work // _SMALLEST_CHUNK + 1
+            # Three chunks would leave one of two threads waiting for a third of the time.
+            chunks += -chunks % self.pool.threads * (chunks > self.pool.threads)
+            chunks = min(tasks, chunks, _CHUNKS_PER_THREAD * self.pool.threads)
             rows.append((owner.functions[step.code], 8 * len(words), tasks, chunks))
             for block in step.reads + step.writes:
                 if blocks[block].kind in ("input", "result"):
                     holes.append((len(words), blocks[block].kind == "result", blocks[block].number))
                 words.append(addresses.get(block) or owner.addresses.get(block, 0))
             words += [sizes[name] for name in step.symbols]
-        self._holes, self._arguments = holes, np.array(words, np.int64)
-        self._steps = np.array(rows, np.int64).reshape(-1, len(StepField))
-        self._steps[:, StepField.ARGUMENTS] += self._arguments.ctypes.data
-        self._threads = self.pool.threads if (self._steps[:, StepField.CHUNKS] > 1).any() else 1
+        self._holes = holes
+        self._lay_out(np.array(words, np.int64), np.array(rows, np.int64).reshape(-1, len(StepField)))
+
+    def _lay_out(self, arguments: Array, steps: Array) -> None:
+        """The `steps` have the offsets of their `arguments`."""
+        steps[:, StepField.ARGUMENTS] += arguments.ctypes.data
+        self._arguments, self._steps = arguments, steps
+        self._threads = self.pool.threads if (steps[:, StepField.CHUNKS] > 1).any() else 1
         self._counters = _Memory(8 * COUNTER_WORDS * (self._threads + 1) * len(steps))
         self._table = np.array(
-            [len(steps), self._threads, self._steps.ctypes.data, self._counters.address, workspaces.address],
+            [len(steps), self._threads, steps.ctypes.data, self._counters.address, self._workspaces.address],
             np.int64,
         )
         self._address = self._table.ctypes.data
+
+    def repeated(self, trips: range, *inputs_and_results: Sequence[Array]) -> _Job:
+        """These steps for each of the trips, for which each input and result has an address."""
+        job, count = copy.copy(self), len(trips)
+        arguments, steps = np.tile(self._arguments, (count, 1)), np.tile(self._steps, (count, 1, 1))
+        for word, is_result, number in self._holes:
+            arguments[:, word] = inputs_and_results[is_result][number][trips.start : trips.stop]
+        starts = np.arange(count) * self._arguments.nbytes - self._arguments.ctypes.data
+        steps[..., StepField.ARGUMENTS] += starts[:, None]
+        job._lay_out(arguments, steps.reshape(-1, len(StepField)))
+        return job
 
     def point_at(self, *inputs_and_results: Sequence[Array]) -> None:
         for word, is_result, number in self._holes:
@@ -160,6 +182,14 @@ class _CpuContext(Context[_Binding]):
         bound.job.point_at(inputs, results)
         bound.job.run()
         return results
+
+    def repeat(
+        self, number: int, inputs: Sequence[Array], results: Sequence[Array], sizes: Sizes, count: int
+    ) -> None:
+        job = self.binding(number, sizes).job
+        at_once = min(_MOST_WORK // max(job.work, 1) + 1, _MOST_TRIPS)
+        for first in range(0, count, at_once):
+            job.repeated(range(count)[first : first + at_once], inputs, results).run()
 
     def time(self, number: int, inputs: Sequence[Array], sizes: Sizes, count: int) -> list[float]:
         bound = self.binding(number, sizes)

@@ -17,6 +17,7 @@ from tensorkiln.precision_plan import PrecisionPlan
 from tensorkiln.runtime import exchange, file
 from tensorkiln.runtime.blueprint import Blueprint, WeightSpec
 from tensorkiln.runtime.executor import CACHED_SIZES, Context, Executor, executor_for
+from tensorkiln.runtime.looping import Looping
 from tensorkiln.runtime.plan import Program
 
 SegmentRunner = Callable[[Context[Any], int, list[Array], Sizes], list[Array]]
@@ -166,8 +167,10 @@ class Engine:
         try:
             arrays = self._signature.arrays(inputs)
             sizes, context = self.sizes_for(tuple([x.shape for x in arrays])), self.context
-            interpreter = flow.Interpreter(
-                partial(run_segment, context) if run_segment else context.checked_run, arrays, sizes
+            interpreter = (
+                flow.Interpreter(partial(run_segment, context), arrays, sizes)
+                if run_segment
+                else Looping(context, arrays, sizes)
             )
             try:
                 return interpreter.run(context.plan.body), interpreter

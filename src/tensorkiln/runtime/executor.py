@@ -57,6 +57,8 @@ class Context(ABC, Generic[B]):
 
     #: The handle of its CUDA stream.
     stream: int | None = None
+    #: Runs a segment so many times, given the addresses of each input and each result in every trip.
+    repeat: Callable[[int, Sequence[Array], Sequence[Array], Sizes, int], None] | None = None
 
     def __init__(self, executor: Executor) -> None:
         self.executor, self.plan = executor, executor.plan
@@ -88,9 +90,13 @@ class Context(ABC, Generic[B]):
         results = self.run(number, inputs, sizes, placement)
         for check in segment.checks:
             check.verify(results.pop(0).item(), sizes)
-        if watchful and segment.alarms and (flag := _first_raised(self.flags)) is not None:
-            raise RangeError(segment.alarms[flag])
+        if watchful and segment.alarms:
+            self.raise_alarm(segment)
         return results
+
+    def raise_alarm(self, segment: Segment) -> None:
+        if (flag := _first_raised(self.flags)) is not None:
+            raise RangeError(segment.alarms[flag])
 
     def binding(self, number: int, sizes: Sizes) -> B:
         key, cache = tuple([sizes[name] for name in self._names[number]]), self._bound[number]

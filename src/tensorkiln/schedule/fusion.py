@@ -161,7 +161,9 @@ class Fusion:
         """Leaves to the readers what would only make a store larger, scattered or a second copy."""
         for value in reversed(self.order):
             group = self.group_of.get(value)
-            if not group or value in self.roots or any(u in group.members for u in self.graph.users[value]):
+            if not group or any(u in group.members for u in self.graph.users[value]):
+                continue
+            if value in self.roots and not _shuffles(value, group):
                 continue
             if _widens(value) or (isinstance(value.op, p.View) and not self._stores_well(value, group)):
                 del group.members[value], self.group_of[value]
@@ -229,6 +231,15 @@ class Fusion:
             isinstance(u.op, p.Map | p.Watch | p.Reduce) for u in users
         )
         return reading.repeatedly or len(reading.kernels) > 1 or at_several_indices
+
+
+def _shuffles(value: Value, group: Group) -> bool:
+    """Whether it is a view that cuts up the columns of a product and parts neighbours, as an upsampling does."""
+    if not isinstance(value.op, p.View) or not isinstance(group.anchor.op, p.Product):
+        return False
+    last = dims.free(group.members[value][-1]) if value.shape else frozenset()
+    offset = dims.flatten(group.members[value], value.shape)
+    return stride(offset, group.axes[-1]) is None and not last <= {group.axes[-1]}
 
 
 def _widens(value: Value, steps: int = 4) -> bool:

@@ -1,4 +1,4 @@
-"""Float32 exp, log, erf, tanh and GELU as branch-free expressions, so that they vectorise and fuse.
+"""Float32 exp, log, erf, tanh, sin, atan and GELU as branch-free expressions, so that they vectorise and fuse.
 
 The polynomials are minimax fits, lowest power first. The bounds in the docstrings are held by tests.
 """
@@ -11,11 +11,13 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from tensorkiln.ir.expr import Expr, const
-from tensorkiln.ir.types import F32, I32
+from tensorkiln.ir.types import F32, F64, I32
 
 #: Adding this rounds to an integer n, and leaves n + 127 in the low bits: the exponent field of 2**n.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 0.693359375
+_HALF_PI_LOW = 6.123233995736766e-17
+LARGEST_ANGLE = 2.0**17
 _ROOT_HALF_BITS = 0x3F3504F3
 
 _EXP = (1.0, 1.0, 0.5, 0.16666521, 0.041666377, 0.008368679, 0.001394288)
@@ -35,6 +37,18 @@ _LOG1P = (
     -0.07768452,
 )
 _TANH = (-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203)
+_SIN = (-0.16666654, 0.008332103, -0.00019507276)
+_COS = (0.041666646, -0.0013887237, 2.4424007e-05)
+_ATAN = (
+    -0.33333153,
+    0.19993773,
+    -0.14211056,
+    0.10666004,
+    -0.07552212,
+    0.043211825,
+    -0.016367905,
+    0.002920686,
+)
 _LOG2_NORMAL_TAIL = (
     *(-0.99999964, -1.1511226, -0.45907304, -0.05288604, 0.007598392),
     *(-0.00052258983, -3.7116002e-05, 1.0283828e-05, -5.9017435e-07),
@@ -112,6 +126,26 @@ def tanh(x: Expr) -> Expr:
     near_zero = x.apply("fma", a * a * _polynomial(_TANH, a * a), x)
     far = 1.0 - 2.0 / (exp2_of_moderate(a * (2 * math.log2(math.e))) + 1.0)
     return (a < 0.625).select(near_zero, _with_sign_of(x, far))
+
+
+def sine(x: Expr, quarters: int = 0) -> Expr:
+    """sin(x + quarters * pi / 2) within 2 ULP, for |x| <= LARGEST_ANGLE. The turns are taken off in float64."""
+    rounded = x.apply("fma", 2 / math.pi, 1.5 * 2**23)
+    turns, quarter = (rounded - 1.5 * 2**23).cast(F64), rounded.bitcast(I32) + quarters
+    r = turns.apply("fma", -_HALF_PI_LOW, turns.apply("fma", -math.pi / 2, x.cast(F64))).cast(F32)
+    square = r * r
+    odd = (r * square).apply("fma", _polynomial(_SIN, square), r)
+    even = (square * square).apply("fma", _polynomial(_COS, square), square.apply("fma", -0.5, 1.0))
+    y = (quarter & 1).apply("eq", 0).select(odd, even)
+    return (y.bitcast(I32).apply("xor", (quarter & 2).apply("shl", 30))).bitcast(F32)
+
+
+def atan(x: Expr) -> Expr:
+    """Within 3 ULP."""
+    a = abs(x)
+    t = (a > 1.0).select(-1.0 / a, a)
+    y = (t * t * t).apply("fma", _polynomial(_ATAN, t * t), t)
+    return _with_sign_of(x, (a > 1.0).select(y + math.pi / 2, y))
 
 
 def gelu(x: Expr, exp2: Callable[[Expr], Expr] = exp2_of_moderate) -> Expr:

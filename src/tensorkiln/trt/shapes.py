@@ -32,7 +32,7 @@ class _DryRun(flow.Interpreter):
             raise _NeedsData
         return [self.slots[slot] for slot in flow.operands(step)]
 
-    def _loop(self, step: flow.Loop[int]) -> list[Any]:
+    def loop(self, step: flow.Loop[int]) -> list[Any]:
         raise _NeedsData
 
 

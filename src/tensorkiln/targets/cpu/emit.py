@@ -211,6 +211,11 @@ class Function:
         given = [condition for condition in conditions if condition is not None]
         return functools.reduce(lambda a, b: self.b.and_(*self.alike(a, b)), given) if given else None
 
+    def any(self, condition: V) -> V:
+        """Whether it holds in some lane."""
+        name = f"llvm.vector.reduce.or.{suffix(condition.type)}"
+        return self.call(name, I1, condition) if width_of(condition) else condition
+
     def address(self, base: V, kind: V, offset: Integer) -> V:
         """The address of an element, or a vector of addresses for a vector of offsets."""
         index = self.integer(offset).value

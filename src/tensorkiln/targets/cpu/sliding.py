@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +21,18 @@ from tensorkiln.targets.cpu.spelling import LlvmSpeller
 _LARGEST_WINDOW = 25
 #: A task has about this many elements.
 _TASK_SIZE = 2048
+
+
+def is_window(stage: Loops, isa: Isa, sizes: Sizes) -> bool:
+    """Whether it is one reduction of a fixed size for each pixel and channel, with the channels in line."""
+    folds = [node.op for node in stage.nodes if node.op in expr.FOLDS]
+    if folds != ["reduce"] or stage.scatters or len(stage.axes) < 2 or stage.outer != stage.axes:
+        return False
+    return (
+        all(isinstance(axis.extent, int) for axis in stage.inner)
+        and all(stride(index, stage.axes[-1]) in (0, 1) for index in stage.indices())
+        and dims.resolve(stage.axes[-1].extent, sizes) >= isa.lanes
+    )
 
 
 def _word(parts: Sequence[Expr]) -> Expr:
@@ -78,20 +89,11 @@ class Sliding:
 
     @classmethod
     def candidates(cls, stage: Loops, isa: Isa, sizes: Sizes) -> Iterator[Sliding]:
-        folds, window = (
-            [n.op for n in stage.nodes if n.op in expr.FOLDS],
-            [axis.extent for axis in stage.inner],
-        )
-        if folds != ["reduce"] or stage.scatters or len(stage.axes) < 2 or stage.outer != stage.axes:
-            return
-        if (
-            not all(isinstance(n, int) for n in window)
-            or math.prod(dims.resolve_shape(window)) > _LARGEST_WINDOW
-        ):
+        if not is_window(stage, isa, sizes):
             return
         pixels, channels = dims.resolve_shape([axis.extent for axis in stage.axes[-2:]], sizes)
-        are_in_line = all(stride(index, stage.axes[-1]) in (0, 1) for index in stage.indices())
-        if are_in_line and channels >= isa.lanes and _written_out(stage, isa)[1]:
+        taps = dims.resolve(dims.product(axis.extent for axis in stage.inner))
+        if taps <= _LARGEST_WINDOW and _written_out(stage, isa)[1]:
             for width in (isa.lanes, 2 * isa.lanes)[: 1 + (channels % (2 * isa.lanes) == 0)]:
                 # Whole cache lines, even of bytes, so that no two threads write to one.
                 least = max(64 // width, 1)

@@ -182,6 +182,18 @@ def _negative(s: LlvmSpeller, node: Expr, x: V) -> V:
     return s.f.b.fneg(x) if is_float(node.dtype) else s.f.b.neg(x)
 
 
+def _wave(s: LlvmSpeller, node: Expr, x: V) -> V:
+    """The C library is left with float64, and with the rare vector that holds a huge angle."""
+    f, angle = s.f, node.args[0]
+    if node.dtype != F32:
+        return f.intrinsic(node.op, x)
+    found = Variable(f, s(approximations.sine(angle, quarters=node.op == "cos")))
+    is_huge = s(abs(angle) > approximations.LARGEST_ANGLE)
+    with f.b.if_then(f.any(is_huge), likely=False):
+        found.set(f.select(is_huge, f.intrinsic(node.op, x), found.get()))
+    return found.get()
+
+
 def _gelu(s: LlvmSpeller, node: Expr, x: V) -> V:
     can_pick = s.f.isa.lanes == approximations.PIECES and width_of(x) and not width_of(x) % s.f.isa.lanes
     spelling = approximations.gelu_by_pieces if can_pick else approximations.gelu
@@ -210,10 +222,7 @@ class LlvmSpeller(Speller[V]):
             name: _arithmetic("", method)
             for name, method in {"and": "and_", "or": "or_", "xor": "xor", "shl": "shl"}.items()
         },
-        **{
-            name: _intrinsic(name)
-            for name in ("fma", "pow", "sqrt", "exp", "log", "sin", "cos", "floor", "ceil")
-        },
+        **{name: _intrinsic(name) for name in ("fma", "pow", "sqrt", "exp", "log", "floor", "ceil")},
         **{name: _library(name) for name in ("erf", "tanh", *LIBRARY)},
         "round": _intrinsic("roundeven"),
         "div": _division("div"),
@@ -231,6 +240,8 @@ class LlvmSpeller(Speller[V]):
         "cast": _cast,
         "select": lambda s, node, *args: s.f.select(*args),
         "bitcast": _bitcast,
+        "sin": _wave,
+        "cos": _wave,
         "gelu": _gelu,
         "pick": _pick,
         "dot4": _dot_of_bytes,
@@ -241,6 +252,7 @@ class LlvmSpeller(Speller[V]):
         ("log1p", F32): approximations.log1p,
         ("erf", F32): approximations.erf,
         ("tanh", F32): approximations.tanh,
+        ("atan", F32): approximations.atan,
     }
 
     def __init__(
@@ -375,10 +387,7 @@ class LlvmSpeller(Speller[V]):
     def store(self, store: Store) -> None:
         f, value = self.f, self(store.combined)
         if store.role == "flag":
-            if width_of(value) and self.lanes:
-                real: V = f.both(value, self.lanes.mask)
-                value = f.call(f"llvm.vector.reduce.or.{suffix(real.type)}", real.type.element, real)
-            with f.b.if_then(value, likely=False):
+            with f.b.if_then(f.any(f.both(value, self.mask)) if width_of(value) else value, likely=False):
                 f.store(I8(1), self.pointers[store.buffer])
             return
         pointer, width = self._access(store.buffer, store.offset, spread=width_of(value) > 0)

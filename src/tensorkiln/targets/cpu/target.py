@@ -18,6 +18,8 @@ from tensorkiln.ir.types import F32, I8, U8
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, source_digest, tabulate
+from tensorkiln.targets.cpu import thin
+from tensorkiln.targets.cpu.abreast import Abreast
 from tensorkiln.targets.cpu.attention import Blocked
 from tensorkiln.targets.cpu.contraction import Tiled, in_whole_words
 from tensorkiln.targets.cpu.dots import dot_for
@@ -86,13 +88,22 @@ class Cpu:
     def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
         plain = stage.untapped
         if isinstance(stage, Attention):
-            return [(Launch(stage, tactic),) for tactic in Blocked.candidates(stage, self.isa, sizes)]
+            blocked = [(Launch(stage, tactic),) for tactic in Blocked.candidates(stage, self.isa, sizes)]
+            return [*self._in_turn(thin.query_by_query(stage), sizes), *blocked]
         if isinstance(plain, Loops):
-            kinds = (Sliding, Interleaving, Transposing, Vectorised)
+            kinds = (Abreast, Sliding, Interleaving, Transposing, Vectorised)
             return [(Launch(stage, t),) for kind in kinds for t in kind.candidates(plain, self.isa, sizes)]
         assert isinstance(stage, Contraction)
+        wider = thin.in_wider_groups(stage, self.isa.lanes)
+        return [
+            *self._in_turn(thin.with_lanes_along_k(stage, self.isa.lanes, sizes), sizes),
+            *(self._with_epilogue(wider, sizes, wide) if wider else ()),
+            *self._with_epilogue(stage, sizes, wide),
+        ]
+
+    def _with_epilogue(self, stage: Contraction, sizes: Sizes, wide: bool) -> list[Candidate]:
         if not stage.reduces_rows and all(
-            stride(store.offset, stage.axes[2]) in (0, 1, None) for store in plain.stores
+            stride(store.offset, stage.axes[2]) in (0, 1, None) for store in stage.untapped.stores
         ):
             return self._products(stage, sizes, wide)
         # Stores in another layout, such as a channels-first output, may be better off in a pass of their own.
@@ -104,6 +115,9 @@ class Cpu:
 
     def _before(self, copies: Sequence[Loops], sizes: Sizes) -> Candidate:
         return tuple(launch for copy in copies for launch in self.candidates(copy, sizes)[0])
+
+    def _in_turn(self, stages: Sequence[Loops], sizes: Sizes) -> list[Candidate]:
+        return [self._before(stages, sizes)] if stages else []
 
     def _products(self, stage: Contraction, sizes: Sizes, wide: bool) -> list[Candidate]:
         copies: list[Loops] = []
