@@ -39,7 +39,9 @@ _CHECK = (
     "--save-debug-replay replay.json"
 )
 _QUICK = "--duration=0 --warmUp=0 --builderOptimizationLevel=0"
-_WRITTEN = "-o out.onnx --fp-to-fp16 --save-external-data w.data --external-data-size-threshold 1"
+_WRITTEN = (
+    "-o out.onnx --fp-to-fp16 --max-error 0.1 --save-external-data w.data --external-data-size-threshold 1"
+)
 #: Lines on which each flag has something to act on. The files that they name are those of the fixture.
 WORKING = [
     *(
@@ -132,7 +134,10 @@ UNUSED = [
     ("inspect model m.onnx", "--fp16 --input-shapes x:[1,16]"),
     ("inspect model m.engine", "--target cpu --shape-inference"),
     ("inspect data x.npz", "--num-items 1 --line-width 9"),
-    ("surgeon sanitize m.onnx -o out.onnx", "--num-passes 1 --no-fold-shapes --load-inputs x.npz"),
+    (
+        "surgeon sanitize m.onnx -o out.onnx",
+        "--num-passes 1 --no-fold-shapes --load-inputs x.npz --max-error 1",
+    ),
     (
         "bench --loadEngine=m.engine --duration=0 --warmUp=0",
         "--fp16 --best --noTF32 --optShapes=x:1x16 --inputIOFormats=fp16:chw --builderOptimizationLevel=0 --refit "

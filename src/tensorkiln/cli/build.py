@@ -72,9 +72,11 @@ def _convert_to_onnx(args: Namespace) -> int:
         output.field("quantised", f"{count} nodes")
         unused.spend(args, pg.DATA)
     else:
-        why = "the model is written in its own types and shapes"
-        building.note_nothing_is_built(args, why)
-        unused.note(args, why, pg.DATA, "--target --max-error --save-precision-plan --input-shapes")
+        building.note_nothing_is_built(args, why := "no engine is built")
+        unused.note(args, why, "--target --save-precision-plan")
+        if not args.fp_to_fp16:
+            why = "the model is written in its own types and shapes"
+            unused.note(args, why, pg.DATA, "--max-error --input-shapes")
         model = subject.model.parsed()
     surgeon.mark_outputs(model, args.onnx_outputs, args.onnx_exclude_outputs)
     return surgeon.finish(subject, model, infers=args.shape_inference)

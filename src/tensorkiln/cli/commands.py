@@ -70,9 +70,10 @@ def _count(name: str, text: str, default: int | None = None) -> Flag:
 
 def _surgery(*flags: Flag) -> tuple[Section, ...]:
     files = Section(
-        "files", (pg.DATA_FOLDER, *pg.EXTERNAL_DATA, pg.TO_FP16, pg.ONNX_INFERENCE, own.CUSTOM_OPS)
+        "files",
+        (pg.DATA_FOLDER, *pg.EXTERNAL_DATA, pg.TO_FP16, own.MAX_ERROR, pg.ONNX_INFERENCE, own.CUSTOM_OPS),
     )
-    return _own(Flag("model", help=_MODEL), _output("the model to write"), *flags), files, pg.LOGGING
+    return _own(Flag("model", help=_MODEL), _output("the model to write"), *flags), files, pg.LOGGING, pg.DATA
 
 
 _DATA_FILES = (
@@ -428,42 +429,37 @@ COMMANDS = (
         "MODEL -o F",
         "model.onnx --fold-constants -o folded.onnx",
         "surgeon:sanitize",
-        (
-            *_surgery(
-                switch("--fold-constants", help="compute what depends on no input"),
-                Flag(
-                    "--override-input-shapes",
-                    "--override-inputs",
-                    type=values.open_shape,
-                    metavar="NAME:[N,...]",
-                    help="other shapes for the inputs; a size may be a name",
-                    **MANY,
-                ),
-                switch("--cleanup", help="remove unused nodes and weights"),
-                Noted("--toposort", "nodes are always put in order"),
-                *pg.marked_outputs("", "the model returns"),
-                Flag(
-                    "--num-passes",
-                    "--num-const-fold-passes",
-                    type=values.positive,
-                    metavar="N",
-                    help="how often to fold (until nothing changes)",
-                ),
-                switch("--no-fold-shapes", help="keep Shape nodes"),
-                Flag(
-                    "--fold-size-threshold",
-                    type=values.size,
-                    metavar="SIZE",
-                    help="make no constant larger than this",
-                ),
-                Noted("--partitioning=", "folding always goes on around a node that it cannot compute"),
-                Noted(
-                    "--no-per-pass-shape-inference", "inference leaves the weights out, so it costs little"
-                ),
-                switch("--no-shape-inference", help="use only the shapes that the model states"),
-                pg.FALLBACK_SHAPES,
+        _surgery(
+            switch("--fold-constants", help="compute what depends on no input"),
+            Flag(
+                "--override-input-shapes",
+                "--override-inputs",
+                type=values.open_shape,
+                metavar="NAME:[N,...]",
+                help="other shapes for the inputs; a size may be a name",
+                **MANY,
             ),
-            pg.DATA,
+            switch("--cleanup", help="remove unused nodes and weights"),
+            Noted("--toposort", "nodes are always put in order"),
+            *pg.marked_outputs("", "the model returns"),
+            Flag(
+                "--num-passes",
+                "--num-const-fold-passes",
+                type=values.positive,
+                metavar="N",
+                help="how often to fold (until nothing changes)",
+            ),
+            switch("--no-fold-shapes", help="keep Shape nodes"),
+            Flag(
+                "--fold-size-threshold",
+                type=values.size,
+                metavar="SIZE",
+                help="make no constant larger than this",
+            ),
+            Noted("--partitioning=", "folding always goes on around a node that it cannot compute"),
+            Noted("--no-per-pass-shape-inference", "inference leaves the weights out, so it costs little"),
+            switch("--no-shape-inference", help="use only the shapes that the model states"),
+            pg.FALLBACK_SHAPES,
         ),
     ),
     Command(
@@ -472,34 +468,31 @@ COMMANDS = (
         "MODEL -o F",
         "model.onnx --inputs 'relu_3:auto:auto' --outputs pooled:auto -o part.onnx",
         "surgeon:extract",
-        (
-            *_surgery(
-                Flag(
-                    "--inputs",
-                    type=values.cut_input,
-                    metavar="NAME:SHAPE:TYPE",
-                    help="auto may stand for the shape or the type",
-                    **MANY,
-                ),
-                Flag(
-                    "--outputs",
-                    type=values.typed_name,
-                    metavar="NAME:TYPE",
-                    help="auto may stand for the type",
-                    **MANY,
-                ),
-                Flag(
-                    "--model-input-shapes",
-                    "--model-inputs",
-                    dest="shapes",
-                    action="extend",
-                    help="the shapes that auto follows from",
-                    **pg.SHAPE_LIST,
-                ),
-                Noted("--shape-inference --do-shape-inference", "shapes are always inferred"),
-                pg.FALLBACK_SHAPES,
+        _surgery(
+            Flag(
+                "--inputs",
+                type=values.cut_input,
+                metavar="NAME:SHAPE:TYPE",
+                help="auto may stand for the shape or the type",
+                **MANY,
             ),
-            pg.DATA,
+            Flag(
+                "--outputs",
+                type=values.typed_name,
+                metavar="NAME:TYPE",
+                help="auto may stand for the type",
+                **MANY,
+            ),
+            Flag(
+                "--model-input-shapes",
+                "--model-inputs",
+                dest="shapes",
+                action="extend",
+                help="the shapes that auto follows from",
+                **pg.SHAPE_LIST,
+            ),
+            Noted("--shape-inference --do-shape-inference", "shapes are always inferred"),
+            pg.FALLBACK_SHAPES,
         ),
     ),
     Command(

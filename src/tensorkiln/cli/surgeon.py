@@ -13,12 +13,14 @@ from tensorkiln.cli.subject import Subject
 from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir.types import Array
-from tensorkiln.surgeon import edits, folding, halving, saving, shapes
+from tensorkiln.surgeon import edits, folding, saving, shapes
 
 
 def _opened(args: Namespace) -> tuple[Subject, onnx_ir.Model]:
     """The result may replace the model, as in Polygraphy."""
     check_destinations(args, args.output, may_replace_model=True)
+    if not args.fp_to_fp16:
+        unused.note(args, "there is no --fp-to-fp16", "--max-error")
     subject = Subject(args, may_be_unreadable=True)
     subject.require_a_model()
     return subject, subject.model.parsed()
@@ -61,9 +63,11 @@ def finish(subject: Subject, model: onnx_ir.Model, infers: bool) -> int:
         shapes.infer(model)
     if not shapes.are_known(model.graph.outputs):
         _measure_ends(subject, model)
+    if args.fp_to_fp16:
+        from tensorkiln.cli.halving import halve
+
+        halve(subject, model)
     unused.note(args, "the model did not have to be run", pg.DATA)
-    if args.fp_to_fp16 and (clamped := halving.halve(model)):
-        output.warn(f"numbers beyond float16's range were clamped in {output.some(clamped)}")
     model.graph.sort()
     _check(model, subject.model)
     saving.save(model, args.output, args.save_external_data, args.external_data_size_threshold, subject.model)

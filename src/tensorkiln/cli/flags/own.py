@@ -29,6 +29,9 @@ STRIP = switch(
 WEIGHTS = Flag(
     "--weights", "--refitFromOnnx", metavar="F", help="weights for an engine: a stripped one needs them"
 )
+MAX_ERROR = Flag(
+    "--max-error", type=amount, metavar="E", help="the limit on relative error (16 bits: 0.02, 8 bits: 0.05)"
+)
 REPORT = Flag("--report", metavar="F", help="also write the result, as .json or as an .html page")
 BUILDING = Section(
     "building",
@@ -41,12 +44,7 @@ BUILDING = Section(
             help="take each layer's precision, and the calibration, from a plan",
         ),
         Flag("--save-precision-plan", metavar="F.json", help="write the plan that was used"),
-        Flag(
-            "--max-error",
-            type=amount,
-            metavar="E",
-            help="the limit on relative error (16 bits: 0.02, 8 bits: 0.05)",
-        ),
+        MAX_ERROR,
         switch("--refittable", "--refit", help="let the engine's weights be replaced"),
         STRIP,
         CUSTOM_OPS,

@@ -386,7 +386,10 @@ EXTERNAL_DATA = (
     ),
     Noted("--no-save-all-tensors-to-one-file", "external data goes to one file"),
 )
-TO_FP16 = switch("--fp-to-fp16", help="rewrite the model's floats as float16, but for its inputs and outputs")
+TO_FP16 = switch(
+    "--fp-to-fp16",
+    help="rewrite the model's floats as float16, but for its inputs and outputs, and give the error",
+)
 SHAPE_INFERENCE = switch(
     "--shape-inference", "--do-shape-inference", help="infer the shapes of inner tensors"
 )
