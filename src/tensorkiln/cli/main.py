@@ -10,10 +10,11 @@ from types import ModuleType
 
 from tensorkiln import Error, __version__
 from tensorkiln.cli import commands, output
+from tensorkiln.cli.commands.rows import Command
 from tensorkiln.errors import require_linux
 
 
-def _fill(parser: argparse.ArgumentParser, command: commands.Command) -> None:
+def _fill(parser: argparse.ArgumentParser, command: Command) -> None:
     parser.set_defaults(**commands.DEFAULTS, command=command, parser=parser)
     flags = {flag.names[0]: (section.title, flag) for section in command.sections for flag in section.flags}
     common = [("common flags", flags.pop(name)[1]) for name in command.common.split()]
