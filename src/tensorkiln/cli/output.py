@@ -13,8 +13,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, TextIO
 
 from tensorkiln import Error, __version__
+from tensorkiln.errors import printable as printable
 
 if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+    from rich.progress import ProgressColumn
+
     from tensorkiln.accuracy.measure import Judgement
     from tensorkiln.runtime.blueprint import Blueprint
     from tensorkiln.tuning.contest import Progress
@@ -63,12 +67,8 @@ def listen(verbose: int, quiet: int, log_file: str | None) -> None:
         raise Error(f"cannot write {log_file}: {error.strerror}") from error
 
 
-def printable(text: str) -> str:
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    )
+def _is_verbose() -> bool:
+    return logging.getLogger("tensorkiln").isEnabledFor(logging.DEBUG)
 
 
 def say(text: str = "", style: str = "", kind: str = "I", stream: TextIO | None = None) -> None:
@@ -168,7 +168,7 @@ def telling(judged: Iterable[Judgement], outputs: Container[str]) -> tuple[list[
     rows = list(judged)
     inner = [each for each in rows if each.name not in outputs]
     failed = [each for each in inner if not each.passed]
-    if len(inner) <= _MOST_TENSORS or logging.getLogger("tensorkiln").isEnabledFor(logging.DEBUG):
+    if len(inner) <= _MOST_TENSORS or _is_verbose():
         return rows, ""
     rows = [*failed[:_MOST_TENSORS], *(each for each in rows if each.name in outputs)]
     return rows, f"Of {len(inner)} inner tensors, {len(failed) or 'none'} failed."
@@ -199,30 +199,27 @@ def shapes_text(shapes: Iterable[tuple[str, Sequence[object]]]) -> str:
     return " ".join(f"{name}:[{','.join(map(str, shape))}]" for name, shape in shapes) or "no inputs"
 
 
+def _bar(*columns: str | ProgressColumn) -> Bar:
+    """It is disabled outside a terminal, and where it would be drawn over the log."""
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    console = Console(stderr=True)
+    is_drawn = console.is_terminal and not _voice.get().quiet and not _is_verbose()
+    return Bar(*columns, console=console, transient=True, disable=not is_drawn)
+
+
 @contextmanager
 def build_progress() -> Iterator[Progress]:
     """A bar in a terminal; elsewhere, a line for each phase."""
-    from rich import progress
-    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, SpinnerColumn
 
-    console, phases, voice = Console(stderr=True), set(), _voice.get()
-    is_drawn = (
-        console.is_terminal
-        and not voice.quiet
-        and not logging.getLogger("tensorkiln").isEnabledFor(logging.DEBUG)
-    )
-    columns = (
-        progress.SpinnerColumn(),
-        "{task.description}",
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-    )
-    with progress.Progress(*columns, console=console, transient=True, disable=not is_drawn) as bar:
-        task = bar.add_task("building")
+    with _bar(SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn()) as bar:
+        task, phases = bar.add_task("building"), set()
 
         def update(phase: str, done: int, total: int) -> None:
             bar.update(task, description=phase, completed=done, total=total)
-            if not is_drawn and phase not in phases:
+            if bar.disable and phase not in phases:
                 phases.add(phase)
                 say(f"{phase}...", stream=sys.stderr)
 
@@ -232,19 +229,15 @@ def build_progress() -> Iterator[Progress]:
 @contextmanager
 def record_progress(done: int, total: int) -> Iterator[Callable[[int], None]]:
     """A bar in a terminal; elsewhere, a line every ten seconds."""
-    from rich import progress
-    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
-    console, said = Console(stderr=True), time.monotonic()
-    is_drawn = console.is_terminal and not _voice.get().quiet
-    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=console, transient=True, disable=not is_drawn) as bar:
-        task = bar.add_task("", completed=done, total=total)
+    with _bar(BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()) as bar:
+        task, said = bar.add_task("", completed=done, total=total), time.monotonic()
 
         def advance(count: int) -> None:
             nonlocal said
             bar.advance(task, count)
-            if not is_drawn and time.monotonic() - said > 10:
+            if bar.disable and time.monotonic() - said > 10:
                 said = time.monotonic()
                 say(f"{bar.tasks[0].completed:,.0f} of {total:,} records...", stream=sys.stderr)
 

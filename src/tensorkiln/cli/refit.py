@@ -15,5 +15,5 @@ def execute(args: Namespace) -> int:
     output.field("target", f"{engine.target}, {engine.precision}")
     output.field("refitted", f"from {args.weights}, in {time.perf_counter() - start:.2f} s with loading")
     engine.save(args.output, strip=args.strip_plan)
-    output.field("wrote", args.output)
+    output.wrote(args.output)
     return 0

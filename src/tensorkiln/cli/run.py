@@ -1,20 +1,18 @@
 """tensorkiln run"""
 
-import itertools
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.accuracy.golden import Comparison
 from tensorkiln.accuracy.ties import recorder
-from tensorkiln.accuracy.tolerances import DEFAULTS, Tolerances
+from tensorkiln.accuracy.tolerances import Tolerances
 from tensorkiln.accuracy.verdict import Feeds, generated_samples, given_samples, verify
 from tensorkiln.accuracy.witness import Witness
 from tensorkiln.cli import output, reporting, unused
+from tensorkiln.cli.comparing import Report, Runner, compare, tolerances_from
 from tensorkiln.cli.destinations import check_destinations
 from tensorkiln.cli.flags import own
 from tensorkiln.cli.flags import polygraphy as pg
@@ -22,19 +20,10 @@ from tensorkiln.cli.names import matches
 from tensorkiln.cli.subject import Subject
 from tensorkiln.cli.timing import time_calls
 from tensorkiln.data import polygraphy
-from tensorkiln.errors import Error
 from tensorkiln.ir.types import Array, is_float
-
-Runner = Callable[[Feeds], Mapping[str, Array]]
-Report = dict[str, Any]
 
 TIMED_SECONDS = 0.5
 _ENGINE, _WITNESS = "tensorkiln", "onnxrt"
-_RULE_GROUPS = {"distance_metrics": ("l2", "cosine_similarity"), "quality_metrics": ("psnr", "snr")}
-#: The rule that each setting belongs to, where the two differ in name.
-_RULE_OF = dict.fromkeys(("atol", "rtol", "check_error_stat", "error_quantile"), "simple") | {
-    "index_tolerance": "indices"
-}
 
 
 def execute(args: Namespace) -> int:
@@ -45,10 +34,8 @@ def execute(args: Namespace) -> int:
     with_engine = _ENGINE in args.runners or not args.runners or subject.has_engine
     if args.save_engine and not with_engine:
         args.parser.error("--save-engine needs the engine to run: add --trt")
-    tolerances, saved = (
-        _tolerances(args),
-        [run for path in args.load_outputs for run in polygraphy.load_runs(path)],
-    )
+    tolerances = tolerances_from(args)
+    saved = [run for path in args.load_outputs for run in polygraphy.load_runs(path)]
     _note_unused(args, with_engine, with_witness, tolerances)
     if not with_engine:
         args.min_shapes = args.opt_shapes = args.max_shapes = args.tensor_dtypes = ()
@@ -79,7 +66,8 @@ def execute(args: Namespace) -> int:
     report = _time(subject, subject.engine.run_unwatched if with_engine else runners[_WITNESS])
     is_valid = not args.validate or _validate(subject, runners)
     if saved or (len(runners) > 1 and tolerances):
-        report = _compare(subject, runners, saved, tolerances) | report
+        limit = subject.build.max_error if with_engine else args.max_error
+        report = compare(subject, runners, saved, tolerances, limit) | report
     elif len(runners) > 1:
         report = _verdict(subject, _without(args.onnx_exclude_outputs, runners[_ENGINE]), taps) | report
     else:
@@ -124,26 +112,13 @@ def _note_unused(
         unused.note(args, "no --check-error-stat is quantile", "--error-quantile")
 
 
-def _tolerances(args: Namespace) -> Tolerances | None:
-    """None if no flag asks for Polygraphy's rules."""
-    settings = {name: dict(given) for name in DEFAULTS if (given := getattr(args, name))}
-    implied = dict.fromkeys(_RULE_OF.get(name, name) for name in settings)
-    named = dict.fromkeys(rule for name in args.compare for rule in _RULE_GROUPS.get(name, [name]))
-    for rule in implied.keys() - named if named else ():
-        output.note_no_effect(f"a limit for the rule {rule}", "--compare leaves that rule out")
-    if not (named or implied or args.postprocess or args.infinities_compare_equal):
-        return None
-    return Tolerances(tuple(named or implied or ["simple"]), settings, args.infinities_compare_equal)
-
-
 def _validate(subject: Subject, runners: Mapping[str, Runner]) -> bool:
     faults: dict[str, None] = {}
-    for feeds, (runner, run) in (
-        (feeds, each) for feeds in subject.inputs.to_check() for each in runners.items()
-    ):
-        for name, y in run(feeds).items():
-            if is_float(y.dtype) and not np.isfinite(y).all():
-                faults[f"'{name}' of {runner} has {'NaN' if np.isnan(y).any() else 'infinity'}"] = None
+    for feeds in subject.inputs.to_check():
+        for runner, run in runners.items():
+            for name, y in run(feeds).items():
+                if is_float(y.dtype) and not np.isfinite(y).all():
+                    faults[f"'{name}' of {runner} has {'NaN' if np.isnan(y).any() else 'infinity'}"] = None
     output.field("validated", output.some(list(faults)) or "no NaN and no infinity")
     return not faults
 
@@ -197,87 +172,6 @@ def _verdict(subject: Subject, run: Runner, taps: Sequence[str]) -> Report:
     elif not all(each.passed for each in verdict.outputs.values()):
         output.say("To find where: tensorkiln debug blame, with the same model and flags.")
     return verdict.report()
-
-
-def _compare(
-    subject: Subject,
-    runners: Mapping[str, Runner],
-    saved: Sequence[polygraphy.Run],
-    tolerances: Tolerances | None,
-) -> Report:
-    """Each run with the next, which is its reference. Those from files come last."""
-    args = subject.args
-    limit = subject.build.max_error if _ENGINE in runners else args.max_error
-    graph = subject.graph if subject.is_readable else None
-    labels = [*runners, *(f"the saved '{name}'" for name, _ in saved)]
-    comparisons = [
-        Comparison(
-            graph, subject.output_names, limit, tolerances, not args.no_shape_check, dict(args.postprocess)
-        )
-        for _ in labels[1:]
-    ]
-    shapes, passes = [], [0] * len(comparisons)
-    for number, feeds in enumerate(subject.inputs.given()):
-        if any(number >= len(each) for _, each in saved):
-            raise Error(f"the saved outputs have {number} iterations, and there are more inputs than that")
-        shapes.append({name: x.shape for name, x in feeds.items()})
-        results = [*(run(feeds) for run in runners.values()), *(each[number] for _, each in saved)]
-        passes = [
-            n + each.add(feeds, *pair)
-            for n, each, pair in zip(passes, comparisons, itertools.pairwise(results))
-        ]
-        if args.fail_fast and not all(comparison.passed for comparison in comparisons):
-            break
-    else:
-        if (most := max((len(each) for _, each in saved), default=0)) > len(shapes):
-            output.warn(
-                f"the saved outputs have {most} iterations, and there are inputs for only {len(shapes)}"
-            )
-    subject.inputs.show(shapes)
-    named = {
-        name
-        for given in (*(tolerances.settings.values() if tolerances else ()), dict(args.postprocess))
-        for name in given
-    }
-    for name in sorted(named.difference([""], *(each.judged for each in comparisons))):
-        output.warn(f"a flag names '{name}', which is not among the tensors that were compared")
-    for comparison, pair, count in zip(comparisons, itertools.pairwise(labels), passes):
-        _show(comparison, *pair, subject)
-        rate = (
-            f"Passed: {count}/{len(shapes)} iterations | Pass Rate: {100 * count / max(len(shapes), 1):.2f}%"
-        )
-        output.say(f"Accuracy Summary | {' vs. '.join(pair)} | {rate}")
-    judged = [each.report() for comparison in comparisons for each in comparison.judged.values()]
-    return {
-        "passed": all(comparison.passed for comparison in comparisons),
-        "outputs": judged,
-        "not_compared": [x for each in comparisons for x in each.skipped],
-    }
-
-
-def _show(comparison: Comparison, runner: str, reference: str, subject: Subject) -> None:
-    output.field("compared", f"{len(comparison.judged)} tensors of {runner} with {reference}")
-    if skipped := list(comparison.skipped):
-        output.field("left out", f"{len(skipped)} that {runner} does not have: {output.some(skipped)}")
-    for name, other in comparison.renamed.items():
-        output.warn(f"'{name}' is compared with '{other}', as {reference} has no tensor of that name")
-    if disowned := list(comparison.disowned):
-        output.field(
-            "oracle",
-            f"disagrees with {reference} too, first on '{output.printable(disowned[0])}'.\n"
-            "The inputs or the model probably differ, unless that run is the one at fault.",
-        )
-    if not comparison.tolerances:
-        output.judgements(comparison.judged.values(), subject.output_names)
-        return
-    shown, summary = output.telling(comparison.judged.values(), subject.output_names)
-    for each in shown:
-        word, style = ("PASSED", "green") if each.passed else ("FAILED", "red")
-        output.say(f"{word} | Output: '{each.name}' | {each.note}", style)
-    if summary:
-        output.say(summary)
-    if 0 < comparison.needed_atol < np.inf:
-        output.say(f"For every tensor to pass, it would need --atol {comparison.needed_atol:g}")
 
 
 def _save(subject: Subject, runners: Mapping[str, Runner]) -> None:
