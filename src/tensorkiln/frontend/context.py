@@ -20,6 +20,8 @@ from tensorkiln.ir.signature import NO_BAD_INDEX, IndexCheck, Requirement
 from tensorkiln.ir.types import BOOL, I32, I64, Array, DType
 
 Ints = Value | Sequence[Dim]
+#: An attribute with a number for each axis, which may be left out.
+Lengths = Sequence[int] | None
 T = TypeVar("T")
 
 #: Kernels are tuned for this value of a size that comes from data.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln.frontend import scopes
-from tensorkiln.frontend.context import Context, Unsupported
+from tensorkiln.frontend.context import Context, Lengths, Unsupported
 from tensorkiln.frontend.registry import moves
 from tensorkiln.frontend.scopes import Operand
 from tensorkiln.ir import dims
@@ -11,7 +11,6 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import BOOL
 
 Subgraph = Callable[..., list[Operand]]
-Lengths = Sequence[int] | None
 
 
 def tensors(operands: Sequence[Operand]) -> list[Value]:

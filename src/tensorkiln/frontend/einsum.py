@@ -25,9 +25,9 @@ def _diagonal(g: Context, x: Value, labels: list[str]) -> Term:
     shape = [x.shape[labels.index(label)] for label in distinct]
     for label, size in zip(labels, x.shape):
         g.require_equal(size, shape[distinct.index(label)], "axes with one label must have one size")
-    return x if distinct == labels else g.gather(
-        x, [distinct.index(label) for label in labels], shape
-    ), distinct
+    if distinct != labels:
+        x = g.gather(x, [distinct.index(label) for label in labels], shape)
+    return x, distinct
 
 
 def _arranged(g: Context, term: Term, order: Sequence[str]) -> Value:

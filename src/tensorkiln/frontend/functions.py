@@ -15,6 +15,7 @@ from tensorkiln.frontend import (  # noqa: F401
     indexing,
     linear,
     microsoft,
+    norms,
     pooling,
     qlinear,
     quantization,

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from tensorkiln.frontend import elementwise, linear, reductions
+from tensorkiln.frontend import elementwise, linear, norms, reductions
 from tensorkiln.frontend.context import Context, Unsupported, choice
 from tensorkiln.frontend.indexing import gather
 from tensorkiln.frontend.registry import lowers
@@ -64,7 +64,7 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> list[Value]:
     total = _plus(x, bias, skip)
-    return [*reductions.layer_norm(g, total, gamma, beta, epsilon=epsilon), total]
+    return [*norms.layer_norm(g, total, gamma, beta, epsilon=epsilon), total]
 
 
 @lowers("com.microsoft.EmbedLayerNormalization")
@@ -94,7 +94,7 @@ def embed_layer_norm(
         if mask
         else g.fill(0, I32, [batch])
     )
-    return [reductions.layer_norm(g, total, gamma, beta, epsilon=epsilon)[0], lengths, total]
+    return [norms.layer_norm(g, total, gamma, beta, epsilon=epsilon)[0], lengths, total]
 
 
 def _heads(g: Context, x: Value, count: int) -> Value:

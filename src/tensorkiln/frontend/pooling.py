@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from tensorkiln.frontend.context import Context
+from tensorkiln.frontend.context import Context, Lengths
 from tensorkiln.frontend.registry import lowers
-from tensorkiln.frontend.windows import Lengths, slide
+from tensorkiln.frontend.windows import slide
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.dims import Shape

@@ -1,8 +1,8 @@
-"""Reductions, softmax and the normalisations."""
+"""Operators that work along axes: reductions, running sums, ranking and softmax."""
 
 from collections.abc import Callable, Sequence
 
-from tensorkiln.frontend.context import Context, Ints, Unsupported, choice, element_type
+from tensorkiln.frontend.context import Context, Ints, choice
 from tensorkiln.frontend.registry import lowers
 from tensorkiln.frontend.shapes import flatten
 from tensorkiln.ir import dims
@@ -177,71 +177,3 @@ def hardmax(g: Context, x: Value, *, axis: int = -1) -> Value:
 lowers("Hardmax")(_over_trailing_axes(hardmax))
 lowers("Softmax")(_over_trailing_axes(softmax))
 lowers("LogSoftmax")(_over_trailing_axes(log_softmax))
-
-
-def _norm(g: Context, x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    return g.add(p.Norm(tuple(axes), epsilon), [x], x.dtype, x.shape)
-
-
-def _per_channel(g: Context, vector: Value, x: Value) -> Value:
-    return g.reshape(vector.cast(x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
-
-
-def _stashed(x: Value, stash_type: int) -> Value:
-    """`x` in the type for statistics, or in its own if that is more precise."""
-    return x.cast(max(x.dtype, element_type(stash_type), key=lambda dtype: dtype.itemsize))
-
-
-@lowers("LayerNormalization", rounded=1)
-def layer_norm(
-    g: Context,
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> tuple[Value, Value, Value]:
-    axes, wide = range(g.axis(axis, x.rank), x.rank), _stashed(x, stash_type)
-    y = _norm(g, wide, axes, epsilon).cast(x.dtype) * scale
-    mean = g.mean(wide, axes)
-    inverse_deviation = 1 / (g.mean((wide - mean) * (wide - mean), axes) + epsilon).apply("sqrt")
-    return y if bias is None else y + bias, mean, inverse_deviation
-
-
-@lowers("RMSNormalization")
-def rms_norm(
-    g: Context, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    wide = _stashed(x, stash_type)
-    mean_square = g.mean(wide * wide, range(g.axis(axis, x.rank), x.rank))
-    return (wide / (mean_square + epsilon).apply("sqrt")).cast(scale.dtype) * scale
-
-
-@lowers("InstanceNormalization")
-def instance_norm(g: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _norm(g, x, range(2, x.rank), epsilon) * _per_channel(g, scale, x) + _per_channel(g, bias, x)
-
-
-@lowers("BatchNormalization")
-def batch_norm(
-    g: Context,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    mean: Value,
-    variance: Value,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Value:
-    if training_mode:
-        raise Unsupported("training mode is not supported")
-    # Before opset 9, spatial=0 gives each element of a sample its own statistics.
-    scale, bias, mean, variance = (
-        _per_channel(g, v, x) if spatial and x.rank > 1 else v for v in (scale, bias, mean, variance)
-    )
-    return (x - mean) * (scale / (variance + epsilon).apply("sqrt")) + bias

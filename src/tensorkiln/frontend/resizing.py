@@ -123,31 +123,21 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     numbers = [g.axis(axis, x.rank) for axis in axes or range(x.rank)]
-    old, crops = (
-        [x.shape[number] for number in numbers],
-        coordinate_transformation_mode == "tf_crop_and_resize",
-    )
+    old = [x.shape[number] for number in numbers]
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
     if sizes is not None and sizes.size != 0:
         new = g.extents(sizes)
         factors = [g.size(b, F32) / g.size(a, F32) for a, b in zip(old, new, strict=True)]
-        if (
-            choice(
-                "keep_aspect_ratio_policy", keep_aspect_ratio_policy, ("stretch", "not_larger", "not_smaller")
-            )
-            != "stretch"
-        ):
+        policies = {"stretch": None, "not_larger": "min", "not_smaller": "max"}
+        if extreme := policies[choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies)]:
             stacked = g.concat([g.reshape(factor, [1]) for factor in factors], 0)
-            factors = [
-                g.scalar(g.reduce("min" if keep_aspect_ratio_policy == "not_larger" else "max", stacked, [0]))
-            ] * len(old)
+            factors = [g.scalar(g.reduce(extreme, stacked, [0]))] * len(old)
             new = [_scaled(g, size, factors[0], rounding=0.5) for size in old]
-        unchanged = [a == b and keep_aspect_ratio_policy == "stretch" for a, b in zip(old, new)]
+        unchanged = [a == b and not extreme for a, b in zip(old, new)]
     elif scales is not None:
         factors = _elements(g, scales, len(old))
-        new, unchanged = (
-            [_scaled(g, *pair) for pair in zip(old, factors)],
-            [factor.number == 1 for factor in factors],
-        )
+        new = [_scaled(g, *pair) for pair in zip(old, factors)]
+        unchanged = [factor.number == 1 for factor in factors]
     else:
         raise Error("it needs scales or sizes")
     ends = _elements(g, roi, 2 * len(old)) if crops and roi else []

@@ -5,9 +5,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from tensorkiln.frontend.context import Context, choice
+from tensorkiln.frontend.context import Context, Lengths, choice
 from tensorkiln.frontend.registry import lowers
-from tensorkiln.frontend.windows import Lengths, slide
+from tensorkiln.frontend.windows import slide
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Value
@@ -136,14 +136,10 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    centred = (
-        choice(
-            "coordinate_transformation_mode",
-            coordinate_transformation_mode,
-            ("half_pixel", "output_half_pixel"),
-        )
-        == "half_pixel"
+    choice(
+        "coordinate_transformation_mode", coordinate_transformation_mode, ("half_pixel", "output_half_pixel")
     )
+    centred = coordinate_transformation_mode == "half_pixel"
     shape: list[Dim] = [rois.shape[0]]
     taps, used, counts = [], [], []
     for number, bins, size in ((1, output_height, x.shape[2]), (0, output_width, x.shape[3])):

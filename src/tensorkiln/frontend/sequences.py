@@ -103,9 +103,8 @@ def split_to_sequence(
         parts = (g.narrow(x, axis, start, min(each, size - start)) for start in range(0, size, each))
         return Listed(x.dtype, tuple(part if keepdims else squeeze(g, part, [axis]) for part in parts))
     shape = (*x.shape[:axis], *[1 if each == 1 else None] * keepdims, *x.shape[axis + 1 :])
-    return scopes.call(g, "split", [x, lengths], [Form(x.dtype, shape, True)], axis=axis, keepdims=keepdims)[
-        0
-    ]
+    form = Form(x.dtype, shape, True)
+    return scopes.call(g, "split", [x, lengths], [form], axis=axis, keepdims=keepdims)[0]
 
 
 @moves("Optional")

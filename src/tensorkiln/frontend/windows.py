@@ -4,15 +4,13 @@ import math
 from collections.abc import Sequence
 
 from tensorkiln.errors import Error
-from tensorkiln.frontend.context import Context, choice
+from tensorkiln.frontend.context import Context, Lengths, choice
 from tensorkiln.frontend.registry import lowers
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.dims import Dim, Shape
 from tensorkiln.ir.graph import Value
-
-Lengths = Sequence[int] | None
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
