@@ -47,7 +47,7 @@ def describe(engine: Engine, args: Namespace) -> None:
         output.say("Refittable weights:")
         for weight in engine.weights.values():
             output.say(f"  {weight}")
-    for number, specs in enumerate(plan.signature.profiles or [plan.signature.inputs]):
+    for number, specs in enumerate(plan.signature.every_profile):
         for spec in specs if args.dumpOptimizationProfile else ():
             low, usual, high = map(_crossed, bounds_of(spec))
             output.say(f"Model input {spec.name} (profile {number}): min={low}, opt={usual}, max={high}")

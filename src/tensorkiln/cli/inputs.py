@@ -36,10 +36,7 @@ def chosen_shapes(
     signature: Signature, asked: Numbers, profile: int | None, preferred: Callable[[Symbol], int]
 ) -> Numbers:
     """For every input. A dimension that `asked` leaves open has its `preferred` size, or a valid one near that."""
-    profiles = signature.profiles or [signature.inputs]
-    if profile is not None and profile >= len(profiles):
-        raise Error(f"there is no profile {profile}: the engine has {len(profiles)}, numbered from 0")
-    own = Signature(profiles[profile or 0], (), () if signature.profiles else signature.requirements)
+    own = Signature(signature.profile(profile or 0), (), () if signature.profiles else signature.requirements)
     wanted = {symbol.name: preferred(symbol) for symbol in own.symbols}
     sizes = sizing.valid_sizes(own.requirements, wanted) or wanted
     for spec in own.inputs:

@@ -122,13 +122,9 @@ Step = Tap[T] | Run[T] | Read[T] | Measure[T] | Host[T] | If[T] | Loop[T] | Let 
 
 
 def bodies(step: Step[T]) -> tuple[Body[T], ...]:
-    return (
-        (step.then, step.otherwise)
-        if isinstance(step, If)
-        else (step.body,)
-        if isinstance(step, Loop)
-        else ()
-    )
+    if isinstance(step, If):
+        return step.then, step.otherwise
+    return (step.body,) if isinstance(step, Loop) else ()
 
 
 def every_step(steps: Sequence[Step[T]]) -> Iterator[Step[T]]:

@@ -107,6 +107,15 @@ class Signature:
     def symbols(self) -> tuple[Symbol, ...]:
         return dims.symbols_in(dim for spec in self.inputs for dim in spec.shape)
 
+    @property
+    def every_profile(self) -> tuple[tuple[TensorSpec, ...], ...]:
+        return self.profiles or (self.inputs,)
+
+    def profile(self, number: int) -> tuple[TensorSpec, ...]:
+        if not 0 <= number < (count := len(self.every_profile)):
+            raise Error(f"there is no profile {number}: the engine has {count}, numbered from 0")
+        return self.every_profile[number]
+
     def arrays(self, feeds: Mapping[str, object], foreign: type | tuple[()] = ()) -> list[Array]:
         """The caller's inputs in the model's order, contiguous and aligned. `foreign` ones are only checked."""
         if not isinstance(feeds, Mapping):

@@ -8,28 +8,8 @@ from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Sizes, Symbol
 from tensorkiln.ir.signature import Requirement
 
-_COMMON = (
-    *range(1, 17),
-    24,
-    28,
-    32,
-    48,
-    64,
-    96,
-    112,
-    128,
-    224,
-    256,
-    299,
-    320,
-    384,
-    416,
-    512,
-    640,
-    1024,
-    4096,
-    16000,
-)
+_IMAGE_SIDES = (28, 112, 224, 299, 320, 416, 640)
+_COMMON = (*range(1, 17), 24, 32, 48, 64, 96, 128, 256, 384, 512, 1024, 4096, 16000, *_IMAGE_SIDES)
 #: The search gives up after evaluating this many requirements.
 _EFFORT = 100_000
 

@@ -92,11 +92,8 @@ class Builder(Strict):
             model, config, data = network._as_model(), self._configuration(network, settings), None
             graph = import_for(model, config)
             config = replace(config, pins=self._pins(network, graph))
-            if (
-                (calibrator := settings.int8_calibrator)
-                and "int8" in config.permitted
-                and not graph.outline.is_quantised
-            ):
+            calibrator = settings.int8_calibrator
+            if calibrator and "int8" in config.permitted and not graph.outline.is_quantised:
                 cache = stack.enter_context(calibrators.cache_file(calibrator))
                 config = replace(
                     config,
@@ -104,17 +101,12 @@ class Builder(Strict):
                     calibration_method=calibrators.METHODS[calibrator.get_algorithm()],
                 )
                 if not cache.exists():
-                    is_narrow, on_gpu = (
-                        self._is_legacy or settings._is_legacy,
+                    is_narrow = self._is_legacy or settings._is_legacy
+                    shapes, on_gpu = (
+                        _calibration_shapes(graph, settings),
                         self._target.name.startswith("cuda"),
                     )
-                    data = calibrators.batches(
-                        calibrator,
-                        graph.signature.inputs,
-                        _calibration_shapes(graph, settings),
-                        on_gpu,
-                        is_narrow,
-                    )
+                    data = calibrators.batches(calibrator, graph.signature.inputs, shapes, on_gpu, is_narrow)
             engine = Build(graph, self._target, config, data).engine
         self._logger.log(ILogger.INFO, f"built for {engine.target}: {engine.precision_plan.summary}")
         blueprint = replace(engine.blueprint, verbosity=settings.profiling_verbosity.name.lower())

@@ -78,7 +78,8 @@ class IExecutionContext(Strict):
     # Shapes
 
     def _choose(self, profile: int) -> None:
-        self._inputs, self._profile = {spec.name: spec for spec in self._owner._profile(profile)}, profile
+        self._inputs = {spec.name: spec for spec in self._owner._plan.signature.profile(profile)}
+        self._profile = profile
         bounds = {name: bounds_of(spec) for name, spec in self._inputs.items()}
         self._shapes = {name: low for name, (low, _, high) in bounds.items() if low == high}
         self._resolved, self._latest = None, {}

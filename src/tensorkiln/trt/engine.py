@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln import api
@@ -96,15 +96,9 @@ class ICudaEngine(Strict):
         return self._plan.signature.inputs + self._plan.signature.outputs
 
     def _spec(self, name: str) -> TensorSpec:
-        if (spec := next((spec for spec in self._specs if spec.name == name), None)) is None:
-            check_names([name], [spec.name for spec in self._specs], "input or output")
-        assert spec is not None
-        return spec
-
-    def _profile(self, number: int) -> Sequence[TensorSpec]:
-        if not 0 <= number < self.num_optimization_profiles:
-            raise Error(f"there is no profile {number}: the engine has {self.num_optimization_profiles}")
-        return (self._plan.signature.profiles or [self._plan.signature.inputs])[number]
+        names = [spec.name for spec in self._specs]
+        check_names([name], names, "input or output")
+        return self._specs[names.index(name)]
 
     def serialize(self) -> IHostMemory:
         return IHostMemory(self._engine.serialize())
@@ -123,7 +117,7 @@ class ICudaEngine(Strict):
 
     @property
     def num_optimization_profiles(self) -> int:
-        return len(self._plan.signature.profiles) or 1
+        return len(self._plan.signature.every_profile)
 
     @property
     def num_layers(self) -> int:
@@ -187,7 +181,8 @@ class ICudaEngine(Strict):
 
     def _input_shapes(self, profile: int) -> list[dict[str, tuple[int, ...]]]:
         """The min, the opt and the max."""
-        return [{spec.name: bounds_of(spec)[bound] for spec in self._profile(profile)} for bound in range(3)]
+        specs = self._plan.signature.profile(profile)
+        return [{spec.name: bounds_of(spec)[bound] for spec in specs} for bound in range(3)]
 
     def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Dims]:
         """For an output too, in which a size that depends on data is -1."""

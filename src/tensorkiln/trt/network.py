@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkiln.errors import Error
 from tensorkiln.trt.basics import Dims, Strict, UnsupportedAttribute
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import onnx_ir
 
     from tensorkiln.frontend.source import Model
+
+T = TypeVar("T")
 
 _FROM_ONNX = "a network cannot be built layer by layer\nWrite the model as ONNX, and read it with OnnxParser."
 
@@ -170,7 +172,7 @@ class ILayer(Strict):
         self._output_types.pop(index, None)
 
 
-def _at(items: Sequence[Any], index: int) -> Any:
+def _at(items: Sequence[T], index: int) -> T | None:
     return items[index] if 0 <= index < len(items) else None
 
 
@@ -262,13 +264,13 @@ class INetworkDefinition(Strict):
         return self._layers[index]
 
     def get_input(self, index: int) -> ITensor | None:
-        return _at(self._inputs, index)  # type: ignore[no-any-return]
+        return _at(self._inputs, index)
 
     def get_output(self, index: int) -> ITensor | None:
         return self._tensor(_at(self._model.graph.outputs, index)) if self._source else None
 
     def get_layer(self, index: int) -> ILayer | None:
-        return _at(self._layers, index)  # type: ignore[no-any-return]
+        return _at(self._layers, index)
 
     def mark_output(self, tensor: ITensor) -> None:
         if not tensor.is_network_output:

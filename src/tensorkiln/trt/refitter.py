@@ -59,11 +59,8 @@ class Refitter(Strict):
             refitting.check(self._engine._blueprint, {name: np.zeros(0)})
         except Error as error:
             if name not in self._engine._blueprint.by_name:
-                return str(
-                    error
-                ) + "\nTensorRT's parser makes such weights, and none is needed here." * name.startswith(
-                    "tmp_"
-                )
+                advice = "\nTensorRT's parser makes such weights, and none is needed here."
+                return str(error) + advice * name.startswith("tmp_")
         return f"'{name}' cannot be changed: it is unused, or the model's structure depends on it"
 
     @fails_with(False)
