@@ -61,5 +61,9 @@ def table():
     return "\n".join(lines) + "\n"
 
 
+def page():
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + table()
+
+
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n" + table())
+    PAGE.write_text(page())

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir
 
 from tensorkiln.errors import Error
+from tensorkiln.frontend import vocabulary
 from tensorkiln.ir import dims, flow, folding, sizing, types
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import Builder
@@ -80,6 +81,10 @@ class Context(Builder):
         #: Their names by the identity of their arrays, and the small ones that must stay weights.
         self.weight_names: dict[int, str] = {}
         self.parameters: Collection[str] = ()
+
+    def add(self, op: p.Op, inputs: Sequence[Value], dtype: DType, shape: Sequence[Dim]) -> Value:
+        vocabulary.check(op, inputs)
+        return super().add(op, inputs, dtype, shape)
 
     def _defer(self, requirement: Requirement) -> None:
         super()._defer(requirement)
@@ -186,17 +191,13 @@ class Context(Builder):
         return [self.settle(size, 0) if may_be_negative(size) else size for size in sizes]
 
     def ints(self, value: Ints) -> list[int]:
+        """`sizes` that must be constant."""
         sizes = self.sizes(value)
         if dims.symbols_in(sizes):
             raise Unsupported(f"{dims.show(sizes)} must be constant here")
         return list(dims.resolve_shape(sizes))
 
     # Axes
-
-    def axis(self, axis: int, rank: int) -> int:
-        if not -rank <= axis < rank:
-            raise Error(f"axis {axis} is out of range for rank {rank}")
-        return axis % rank
 
     def chosen(self, axes: Ints, rank: int) -> list[list[Dim]]:
         """For each entry of `axes`, a 1 at the axis that it names and 0 at the others.

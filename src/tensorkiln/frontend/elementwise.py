@@ -27,7 +27,6 @@ _SCALAR_FUNCTIONS = {
     "Cos": "cos",
     "Div": "div",
     "Equal": "eq",
-    "Erf": "erf",
     "Exp": "exp",
     "Floor": "floor",
     "Less": "lt",
@@ -61,6 +60,16 @@ for _op_type, _fn in _SCALAR_FUNCTIONS.items():
     lowers(_op_type)(_mapping(_fn))
 for _op_type, _fn in _FOLDS.items():
     lowers(_op_type)(_folding(_fn))
+
+
+def in_floats(x: Value, fn: str) -> Value:
+    """For the operators that ONNX lets take integers too."""
+    return x.apply(fn) if is_float(x.dtype) else x.cast(F64).apply(fn).cast(x.dtype)
+
+
+@lowers("Erf")
+def erf(g: Context, x: Value) -> Value:
+    return in_floats(x, "erf")
 
 
 @lowers("Mean")

@@ -49,8 +49,7 @@ _register("GlobalAveragePool", 1, reductions.global_average_pool)
 
 @moves("com.microsoft.QLinearConcat")
 def concat(g: Context, scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
-    parts = _floats(g, *triples)
-    return quantize(g, g.concat(parts, g.axis(axis, parts[0].rank)), scale, zero)
+    return quantize(g, g.concat(_floats(g, *triples), axis), scale, zero)
 
 
 @moves("com.microsoft.QGemm")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln.frontend.context import Context, Ints, choice
+from tensorkiln.frontend.elementwise import in_floats
 from tensorkiln.frontend.registry import lowers
 from tensorkiln.frontend.shapes import flatten
 from tensorkiln.ir import dims
@@ -11,10 +12,6 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.types import F64, I64, identity_of, is_float
 
 Reduction = Callable[[Context, Value, Sequence[int]], Value]
-
-
-def _in_floats(x: Value, fn: str) -> Value:
-    return x.apply(fn) if is_float(x.dtype) else x.cast(F64).apply(fn).cast(x.dtype)
 
 
 def _log_sum_exp(g: Context, x: Value, axes: Sequence[int]) -> Value:
@@ -30,9 +27,9 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMin": lambda g, x, axes: g.reduce("min", x, axes),
     "ReduceMean": lambda g, x, axes: g.mean(x, axes),
     "ReduceL1": lambda g, x, axes: g.reduce("sum", abs(x), axes),
-    "ReduceL2": lambda g, x, axes: _in_floats(g.reduce("sum", x * x, axes), "sqrt"),
+    "ReduceL2": lambda g, x, axes: in_floats(g.reduce("sum", x * x, axes), "sqrt"),
     "ReduceSumSquare": lambda g, x, axes: g.reduce("sum", x * x, axes),
-    "ReduceLogSum": lambda g, x, axes: _in_floats(g.reduce("sum", x, axes), "log"),
+    "ReduceLogSum": lambda g, x, axes: in_floats(g.reduce("sum", x, axes), "log"),
     "ReduceLogSumExp": lambda g, x, axes: _log_sum_exp(g, x if is_float(x.dtype) else x.cast(F64), axes).cast(
         x.dtype
     ),

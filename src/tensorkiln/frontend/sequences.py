@@ -81,7 +81,7 @@ def length(g: Context, sequence: Items) -> Operand:
 def join(g: Context, sequence: Items, *, axis: int, new_axis: int = 0) -> Operand:
     if isinstance(sequence, Listed):
         parts = [unsqueeze(g, x, [axis]) if new_axis else x for x in sequence.items]
-        return g.concat(parts, g.axis(axis, parts[0].rank))
+        return g.concat(parts, axis)
     shape = list(_item_shape(sequence))
     axis = g.axis(axis, len(shape) + new_axis)
     shape[axis : axis + 1 - new_axis] = [None]

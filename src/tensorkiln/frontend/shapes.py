@@ -88,6 +88,7 @@ def reshape(g: Context, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 @moves("Flatten")
 def flatten(g: Context, x: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == x.rank else g.axis(axis, x.rank)
     return g.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
@@ -147,7 +148,7 @@ def tile(g: Context, x: Value, repeats: Value) -> Value:
 
 @moves("Concat")
 def concat(g: Context, *parts: Value, axis: int) -> Value:
-    return g.concat(parts, g.axis(axis, parts[0].rank))
+    return g.concat(parts, axis)
 
 
 @moves("Split")

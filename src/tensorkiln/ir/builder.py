@@ -82,12 +82,20 @@ class Builder:
             self.require_equal(have, want, message)
         return self.slice(x, [0] * x.rank, shape)
 
+    def axis(self, axis: int, rank: int) -> int:
+        """Counted from the start."""
+        if not -rank <= axis < rank:
+            raise Error(f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
     # Sources
 
     def fill(self, value: Number, dtype: DType, shape: Sequence[Dim] = ()) -> Value:
+        """One number in every element."""
         return self.add(p.Fill(as_number(value, dtype)), [], dtype, shape)
 
     def literal(self, elements: Array | Sequence[Dim] | Dim, dtype: DType = I64) -> Value:
+        """A small constant, whose elements may be symbolic sizes."""
         array = elements if isinstance(elements, np.ndarray) else np.asarray(elements, object)
         flat: tuple[Any, ...]
         if any(isinstance(e, dims.Poly) for e in array.flat):
@@ -99,9 +107,11 @@ class Builder:
         return self.add(p.Literal(flat), [], dtype, array.shape)
 
     def size(self, dim: Dim, dtype: DType) -> Value:
+        """A size as a scalar tensor."""
         return self.literal(dim).cast(dtype)
 
     def iota(self, count: Dim) -> Value:
+        """The int64 vector 0, 1, ..., count - 1."""
         return self.add(p.Iota(), [], I64, [count])
 
     # Maps
@@ -159,6 +169,7 @@ class Builder:
         return self.add(p.Slice(tuple(starts), tuple(steps or [1] * x.rank)), [x], x.dtype, shape)
 
     def narrow(self, x: Value, axis: int, start: Dim, count: Dim) -> Value:
+        """`count` elements along one axis. They must lie inside it."""
         return self.slice(x, replaced([0] * x.rank, axis, start), replaced(x.shape, axis, count))
 
     def flip(self, x: Value, axis: int) -> Value:
@@ -167,6 +178,7 @@ class Builder:
         )
 
     def pad(self, x: Value, before: Sequence[Dim], shape: Sequence[Dim], value: Number = 0) -> Value:
+        """`x` inside a tensor of this shape, after so many elements along each axis."""
         if tuple(shape) == x.shape and all(amount == 0 for amount in before):
             return x
         if all(
@@ -176,6 +188,7 @@ class Builder:
         return self.add(p.Pad(tuple(before), as_number(value, x.dtype)), [x], x.dtype, shape)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        axis = self.axis(axis, parts[0].rank)
         parts = [part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts[:1]
         first, message = parts[0], "the other axes of joined tensors must have equal sizes"
         if any(part.dtype != first.dtype or part.rank != first.rank for part in parts):
@@ -197,6 +210,7 @@ class Builder:
 
     def take(self, x: Value, axis: int, indices: Value) -> Value:
         """As NumPy's `take`."""
+        axis = self.axis(axis, x.rank)
         after = x.shape[axis + 1 :]
         shape = (*x.shape[:axis], *indices.shape, *after)
         lookup = self.reshape(indices, (*indices.shape, *[1] * len(after)))
@@ -204,6 +218,7 @@ class Builder:
 
     def take_along(self, x: Value, axis: int, indices: Value) -> Value:
         """As NumPy's `take_along_axis`."""
+        axis = self.axis(axis, x.rank)
         return self.gather(x, [*range(axis), indices, *range(axis + 1, x.rank)], indices.shape)
 
     def scatter(
@@ -220,6 +235,8 @@ class Builder:
         return self.reshape(vector, replaced([1] * rank, axis, vector.size))
 
     def scan(self, kind: str, x: Value, axis: int) -> Value:
+        """The running "sum", "prod", "max" or "min"."""
+        axis = self.axis(axis, x.rank)
         return x if x.shape[axis] == 1 else self.add(p.Scan(kind, axis), [x], x.dtype, x.shape)
 
     def compact(self, chosen: Value, count: Dim) -> Value:
@@ -235,14 +252,17 @@ class Builder:
     # Anchors
 
     def reduce(self, kind: str, x: Value, axes: Sequence[int]) -> Value:
-        axes = tuple(sorted(axis for axis in set(axes) if x.shape[axis] != 1))
+        """The "sum", "prod", "max" or "min". The axes stay, with size 1."""
+        axes = tuple(sorted({self.axis(axis, x.rank) for axis in axes if x.shape[axis] != 1}))
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return self.add(p.Reduce(kind, axes), [x], x.dtype, shape) if axes else x
 
     def mean(self, x: Value, axes: Sequence[int]) -> Value:
+        """The axes stay, with size 1."""
         return self.reduce("sum", x, axes) / self.size(dims.product(x.shape[axis] for axis in axes), x.dtype)
 
     def matmul(self, a: Value, b: Value) -> Value:
+        """Over the last two axes. The others broadcast."""
         if a.dtype != b.dtype:
             raise Error(f"its operands have types {a.dtype} and {b.dtype}, which differ")
         b = self.conform(b, replaced(b.shape, -2, a.shape[-1]), "the inner sizes of a product must be equal")
