@@ -31,7 +31,10 @@ __all__ = ["Engine", "PrecisionPlan", "build", "export_quantized", "load"]
 
 
 class Engine(runtime.Engine):
-    """A compiled model. Threads may share one, also while it is refitted."""
+    """A compiled model, for the hardware that its `target` names. The end of a `with` block closes it.
+
+    Threads may share one, also while it is refitted. The GIL is released while it runs.
+    """
 
     def __init__(self, program: Program, threads: int | None = None) -> None:
         super().__init__(program, threads)

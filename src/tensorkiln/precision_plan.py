@@ -83,6 +83,7 @@ class PrecisionPlan:
 
     @property
     def summary(self) -> str:
+        """Each type's share of the multiply-adds, as text."""
         return ", ".join(f"{share:.1%} {name}" for name, share in self.shares.items()) or "no products"
 
     def text(self) -> str:
@@ -115,11 +116,13 @@ class PrecisionPlan:
         return "{\n" + ",\n".join(f"  {line(key)}: {text}" for key, text in parts.items()) + "\n}\n"
 
     def save(self, path: PathLike) -> None:
+        """Writes it as JSON."""
         with replacing(path) as file:
             file.write(self.text().encode())
 
     @classmethod
     def load(cls, path: PathLike) -> PrecisionPlan:
+        """Reads what `save` wrote, or a plan that was written by hand."""
         return cls.parse(read_json(path), os.fspath(path))
 
     @classmethod

@@ -71,6 +71,7 @@ class Builder:
         self.requirements[requirement.slack] = requirement
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> None:
+        """Fails with this message unless two sizes are equal: now if that can be decided, else at each run."""
         self.require(a - b, message, a, b)
         self.require(b - a, message, a, b)
 
@@ -83,7 +84,7 @@ class Builder:
         return self.slice(x, [0] * x.rank, shape)
 
     def axis(self, axis: int, rank: int) -> int:
-        """Counted from the start."""
+        """The axis counted from the start, or an error if there is no such axis."""
         if not -rank <= axis < rank:
             raise Error(f"axis {axis} is out of range for rank {rank}")
         return axis % rank
@@ -136,20 +137,24 @@ class Builder:
     # Views
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
+        """The same elements in this shape. No size is inferred from a -1."""
         self.require_equal(x.size, dims.product(shape), "a reshape must keep the number of elements")
         return self.add(p.Reshape(), [x], x.dtype, shape)
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
+        """The axes in this order, each counted from the start."""
         if sorted(perm) != list(range(x.rank)):
             raise Error(f"{list(perm)} is not an order for the axes of shape {dims.show(x.shape)}")
         return self.add(p.Transpose(tuple(perm)), [x], x.dtype, [x.shape[axis] for axis in perm])
 
     def move_axis(self, x: Value, source: int, destination: int) -> Value:
+        """As NumPy's `moveaxis`."""
         perm = [axis for axis in range(x.rank) if axis != source % x.rank]
         perm.insert(destination % x.rank, source % x.rank)
         return self.transpose(x, perm)
 
     def broadcast(self, x: Value, shape: Sequence[Dim]) -> Value:
+        """As NumPy's `broadcast_to`."""
         message = "sizes must be equal, or 1, to broadcast"
         if x.rank > len(shape):
             raise Error(f"shape {dims.show(x.shape)} cannot broadcast to {dims.show(shape)}")
@@ -173,6 +178,7 @@ class Builder:
         return self.slice(x, replaced([0] * x.rank, axis, start), replaced(x.shape, axis, count))
 
     def flip(self, x: Value, axis: int) -> Value:
+        """As NumPy's `flip`."""
         return self.slice(
             x, replaced([0] * x.rank, axis, x.shape[axis] - 1), x.shape, replaced([1] * x.rank, axis, -1)
         )
@@ -188,6 +194,7 @@ class Builder:
         return self.add(p.Pad(tuple(before), as_number(value, x.dtype)), [x], x.dtype, shape)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        """As NumPy's `concatenate`."""
         axis = self.axis(axis, parts[0].rank)
         parts = [part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts[:1]
         first, message = parts[0], "the other axes of joined tensors must have equal sizes"
@@ -209,7 +216,7 @@ class Builder:
         return tuple(source if isinstance(source, int) else None for source in sources), indices
 
     def take(self, x: Value, axis: int, indices: Value) -> Value:
-        """As NumPy's `take`."""
+        """As NumPy's `take`. Indices that come from data must be `checked`."""
         axis = self.axis(axis, x.rank)
         after = x.shape[axis + 1 :]
         shape = (*x.shape[:axis], *indices.shape, *after)

@@ -94,6 +94,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
+        """The types that its layers were permitted."""
         return self.blueprint.precision
 
     @property
@@ -103,10 +104,12 @@ class Engine:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each has a `name`, a `dtype` and a `shape`, in which a dynamic size is symbolic."""
         return self._signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """As `inputs`, in the model's order."""
         return self._signature.outputs
 
     @property
