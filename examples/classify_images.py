@@ -24,7 +24,8 @@ def pixels(path, shape, imagenet):
     channels, height, width = shape
     try:
         with Image.open(path) as picture:
-            fitted = ImageOps.fit(picture.convert("L" if channels == 1 else "RGB"), (width, height))
+            upright = ImageOps.exif_transpose(picture)
+            fitted = ImageOps.fit(upright.convert("L" if channels == 1 else "RGB"), (width, height))
     except OSError as error:
         return tk.Error(str(error))
     x = np.atleast_3d(np.float32(fitted) / 255)
@@ -40,7 +41,10 @@ def main():
     args = parser.parse_args()
 
     engine = tk.build(args.model)
-    (image,) = engine.inputs
+    (image,), classes = engine.inputs, engine.outputs[0].shape[-1]
+    labels = args.labels.read_text("utf-8-sig").strip().splitlines() if args.labels else range(classes)
+    if len(labels) != classes:
+        parser.error(f"{args.labels} has {len(labels)} lines, and the model has {classes} classes")
     if args.pictures:
         pictures = {path: pixels(path, image.shape[1:], args.imagenet) for path in args.pictures}
     else:
@@ -48,13 +52,12 @@ def main():
 
     # The predictor makes the batches. An error keeps its place among the results.
     records = [x if isinstance(x, tk.Error) else {image.name: x} for x in pictures.values()]
-    labels = args.labels.read_text().splitlines() if args.labels else None
     for name, result in zip(pictures, tk.Predictor(engine).predict(records)):
         if isinstance(result, tk.Error):
             print(f"{name}: error: {result}")
         else:
             best = result[engine.outputs[0].name].argmax()
-            print(f"{name}: {labels[best] if labels else best}")
+            print(f"{name}: {labels[best]}")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,8 @@ def main():
     parser.add_argument("question")
     parser.add_argument("sentences", nargs="?", type=Path, help="a text file with one a line")
     args = parser.parse_args()
-    sentences = args.sentences.read_text().splitlines() if args.sentences else SENTENCES
+    lines = args.sentences.read_text("utf-8-sig").splitlines() if args.sentences else SENTENCES
+    sentences = [line for line in lines if line.strip()]
 
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MOST_TOKENS)

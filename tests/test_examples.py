@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LABELS = "6557998468606832"
@@ -32,6 +32,18 @@ def test_classify_images(example, tmp_path):
         "classify_images.py", "--labels", tmp_path / "labels", tmp_path / "labels", tmp_path / "a.png"
     )
     assert "labels: error: " in printed and printed.endswith("a.png: class 6\n")
+
+
+def test_classify_images_as_cameras_and_windows_save_them(example, tmp_path, capsys):
+    six = np.load(EXAMPLES / "digits" / "digits.npz")["image"][0, 0]
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 3  # Upside down, a six is a nine.
+    Image.fromarray(np.uint8(255 * six[::-1, ::-1])).save(picture := tmp_path / "a.png", exif=exif)
+    (labels := tmp_path / "labels").write_text("".join(f"class {n}\r\n" for n in range(10)), "utf-8-sig")
+    assert example("classify_images.py", "--labels", labels, picture).endswith("a.png: class 6\n")
+    labels.write_text("a title\n" + labels.read_text())
+    with pytest.raises(SystemExit):
+        example("classify_images.py", "--labels", labels, picture)
+    assert "has 11 lines, and the model has 10 classes" in capsys.readouterr().err
 
 
 def test_update_weights(example):
