@@ -241,6 +241,37 @@ def test_refused_values(capsys, flag):
     assert "is not supported: " in printed.err and printed.out.splitlines()[-1].startswith("&&&& FAILED")
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run m.onnx --max-error 5%", "'5%' is not a number from 0 up"),
+        ("run m.onnx --val-range [nan,1]", "'nan' is not a finite number"),
+        ("surgeon sanitize m.onnx -o o --override-input-shapes x:[-2,16]", "'-2' is not a whole number"),
+        ("bench m.onnx", "usage: tensorkiln bench --onnx=F"),
+    ],
+)
+def test_wrong_usage_says_what_is_wanted(capsys, line, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line", ["build m.onnx -o .", "build m.onnx -o new/", "bench --onnx=m.onnx --exportTimes=."]
+)
+def test_a_folder_in_place_of_a_file_is_refused_before_the_work(command, files, line):
+    printed = command(*line.split(), status=1)
+    assert "it is a folder" in printed and "built" not in printed and not Path("new").exists()
+
+
+def test_odd_values(command, files):
+    assert "',' is not a type" in command("run", "m.onnx", "--tensor-dtypes", "x:,", status=1)
+    assert "out.onnx will be an engine" in command("build", "m.onnx", "-o", "out.onnx")
+    np.savez("wide.npz", x=np.array([-1e308, 1e308, 1e308]))
+    with np.errstate(over="ignore"):
+        assert re.search(r"8e\+307 +1e\+308 +2 ", command("inspect", "data", "wide.npz", "--histogram"))
+
+
 def test_how_much_is_said_and_where(command, files):
     words = ("run", "m.engine", "--onnxrt", "--fp16")
     assert command(*words, "-q").splitlines() == ["note: --fp16 has no effect: the engine is built already"]

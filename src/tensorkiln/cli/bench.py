@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from tensorkiln.benchmark.timeline import Schedule, measure
 from tensorkiln.cli import bench_data, bench_engine, bench_reports, output, unused
-from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.destinations import check_destinations, refuse_folders
 from tensorkiln.cli.flags import trtexec
 from tensorkiln.cli.subject import Subject
 from tensorkiln.runtime import gpu
@@ -70,7 +70,9 @@ def _subject(args: Namespace) -> Subject:
     if args.onnx and not args.refittable and (args.timeRefit or args.dumpRefit):
         args.parser.error("--timeRefit and --dumpRefit need --refit")
     raw_files = (path for group in (*args.loadInputs, *args.loadRefOutputs) for _, path in group)
-    check_destinations(args, args.saveEngine, *(getattr(args, name) for name in _EXPORTS), sources=raw_files)
+    written = [args.saveEngine, *(getattr(args, name) for name in _EXPORTS)]
+    check_destinations(args, *written, sources=raw_files)
+    refuse_folders(*written)
     if args.device is not None:
         gpu.choose(args.device)
     subject = Subject(args)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorkiln.cli import building, output, unused
-from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.destinations import check_destinations, refuse_folders
 from tensorkiln.cli.flags import polygraphy as pg
 from tensorkiln.cli.names import matches
 from tensorkiln.cli.subject import Subject
@@ -13,6 +13,7 @@ from tensorkiln.cli.subject import Subject
 
 def _subject(args: Namespace, may_be_unreadable: bool = False) -> Subject:
     check_destinations(args, args.output)
+    refuse_folders(args.output)
     subject = Subject(args, is_kept=True, may_be_unreadable=may_be_unreadable)
     subject.require_a_model()
     return subject
@@ -30,6 +31,8 @@ def _write_engine(subject: Subject, taps: Sequence[str] = ()) -> int:
 
 
 def execute(args: Namespace) -> int:
+    if args.output.lower().endswith(".onnx"):
+        output.warn(f"note: {args.output} will be an engine; `tensorkiln convert` writes an ONNX model")
     return _write_engine(_subject(args))
 
 

@@ -106,7 +106,7 @@ def asked_ranges(args: Namespace, names: Collection[str], exact: Shapes) -> list
 def element_type(name: str) -> types.DType:
     try:
         dtype = types.named(name.lower().replace("fp", "float").replace("bf16", "bfloat16"))
-    except (TypeError, KeyError, AttributeError):
+    except (TypeError, ValueError, SyntaxError):  # NumPy reads a comma as a list of fields.
         dtype = None
     if dtype is None or not (types.is_plain(dtype) or types.is_float(dtype)):
         raise Error(

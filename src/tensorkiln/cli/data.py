@@ -54,10 +54,12 @@ def _show(name: str, x: Array, args: Namespace) -> None:
         for text in shown.splitlines():
             output.say(f"    {text}")
     if args.histogram and numbers.size:
+        # Scaled, as the range of two finite numbers need not be finite.
+        scaled = numbers / (peak := np.abs(numbers).max() or 1.0)
         counts, edges = np.histogram(
-            numbers,
-            _BINS if np.ptp(numbers) > 1e-12 * np.abs(numbers).max() else [numbers.min(), numbers.max()],
+            scaled, _BINS if np.ptp(scaled) > 1e-12 else [scaled.min(), scaled.max()]
         )
+        edges *= peak
         rows = zip(edges, edges[1:], counts.tolist())
         output.table(
             ["from", "to", "count", ""],

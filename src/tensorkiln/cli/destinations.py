@@ -8,6 +8,13 @@ from pathlib import Path
 from tensorkiln.errors import Error
 
 
+def refuse_folders(*paths: str | None) -> None:
+    """For what can only be one file."""
+    for path in paths:
+        if path is not None and (path.endswith("/") or Path(path).is_dir()):
+            raise Error(f"cannot write '{path}': it is a folder\nName a file.")
+
+
 def check_destinations(
     args: Namespace, *paths: str | None, sources: Iterable[str] = (), may_replace_model: bool = False
 ) -> None:

@@ -108,7 +108,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             try:
                 output.banner("RUNNING")
-                args = parser(words).parse_args(words)
+                args, unknown = parser(words).parse_known_args(words)
+                if unknown:  # The command's own parser shows how that command is used.
+                    args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
                 args.given = _given(args, words)
                 status = _execute(args)
             finally:

@@ -5,11 +5,12 @@ from argparse import Namespace
 
 from tensorkiln import api
 from tensorkiln.cli import building, output
-from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.destinations import check_destinations, refuse_folders
 
 
 def execute(args: Namespace) -> int:
     check_destinations(args, args.output)
+    refuse_folders(args.output)
     start, data = time.perf_counter(), building.data_from(args) or None
     engine = api.load(args.engine, args.weights, data=data, keep_ranges=args.keep_ranges)
     output.field("target", f"{engine.target}, {engine.precision}")

@@ -13,7 +13,7 @@ from tensorkiln.accuracy.verdict import Feeds, generated_samples, given_samples,
 from tensorkiln.accuracy.witness import Witness
 from tensorkiln.cli import output, reporting, unused
 from tensorkiln.cli.comparing import Report, Runner, compare, tolerances_from
-from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.destinations import check_destinations, refuse_folders
 from tensorkiln.cli.flags import own
 from tensorkiln.cli.flags import polygraphy as pg
 from tensorkiln.cli.names import matches
@@ -28,6 +28,7 @@ _ENGINE, _WITNESS = "tensorkiln", "onnxrt"
 
 def execute(args: Namespace) -> int:
     reporting.check_name(args)
+    refuse_folders(args.save_engine)
     check_destinations(args, args.report, args.save_engine, args.save_inputs, args.save_outputs)
     subject = Subject(args, may_be_unreadable=set(args.runners) == {_WITNESS})
     with_witness = _WITNESS in args.runners or not (args.runners or args.load_outputs or subject.has_engine)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir
 
 from tensorkiln.cli import building, output, unused
-from tensorkiln.cli.destinations import check_destinations
+from tensorkiln.cli.destinations import check_destinations, refuse_folders
 from tensorkiln.cli.flags import polygraphy as pg
 from tensorkiln.cli.names import by_name, matches, patterns
 from tensorkiln.cli.subject import Subject
@@ -19,6 +19,7 @@ from tensorkiln.surgeon import edits, folding, saving, shapes
 def _opened(args: Namespace) -> tuple[Subject, onnx_ir.Model]:
     """The result may replace the model, as in Polygraphy."""
     check_destinations(args, args.output, may_replace_model=True)
+    refuse_folders(args.output)
     if not args.fp_to_fp16:
         unused.note(args, "there is no --fp-to-fp16", "--max-error")
     subject = Subject(args, may_be_unreadable=True)

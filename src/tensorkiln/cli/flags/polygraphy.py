@@ -98,7 +98,7 @@ DATA = Section(
                 metavar="X",
                 help=f"the {word} {kind} where no range is given",
             )
-            for kind, convert in (("int", int), ("float", float))
+            for kind, convert in (("int", int), ("float", values.real))
             for end, word in (("min", "least"), ("max", "greatest"))
         ),
         Flag("--iterations", "--iters", type=values.positive, metavar="N", help="how many inputs (1)"),
@@ -279,9 +279,14 @@ _SETTINGS = (
     (("--error-quantile",), "error_quantile", values.fraction, "which quantile (0.99)"),
     (("--index-tolerance",), "index_tolerance", count, "how far an index may move (0)"),
     (("--l2-threshold", "--l2-tolerance"), "l2", amount, "the greatest L2 distance (1e-5)"),
-    (("--cosine-similarity-threshold",), "cosine_similarity", float, "the least cosine similarity (0.997)"),
-    (("--psnr-threshold", "--psnr-tolerance"), "psnr", float, "the least PSNR (30)"),
-    (("--snr-threshold", "--snr-tolerance"), "snr", float, "the least SNR (20)"),
+    (
+        ("--cosine-similarity-threshold",),
+        "cosine_similarity",
+        values.real,
+        "the least cosine similarity (0.997)",
+    ),
+    (("--psnr-threshold", "--psnr-tolerance"), "psnr", values.real, "the least PSNR (30)"),
+    (("--snr-threshold", "--snr-tolerance"), "snr", values.real, "the least SNR (20)"),
 )
 TOLERANCES = Section(
     "Polygraphy's rules, any of which replaces the verdict",

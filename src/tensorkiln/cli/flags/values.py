@@ -6,9 +6,11 @@ import glob
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+N = TypeVar("N", int, float)
 NamedShape = tuple[str, tuple[int, ...]]
 
 _TYPES = r"(?:fp|bf|b?float|u?int)\d+|bool"
@@ -18,39 +20,30 @@ def _malformed(text: str, form: str) -> argparse.ArgumentTypeError:
     return argparse.ArgumentTypeError(f"{text!r} is not of the form {form}")
 
 
-def count(text: str) -> int:
-    if not 0 <= int(text) < 2**31:
-        raise ValueError(text)
-    return int(text)
+def _number(convert: Callable[[str], N], fits: Callable[[N], bool], what: str) -> Callable[[str], N]:
+    def parse(text: str) -> N:
+        with suppress(ValueError):
+            if fits(value := convert(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+
+    return parse
 
 
-def positive(text: str) -> int:
-    if not 0 < int(text) < 2**31:
-        raise ValueError(text)
-    return int(text)
-
-
-def amount(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
-
-
-def fraction(text: str) -> float:
-    if amount(text) > 1:
-        raise ValueError(text)
-    return float(text)
+count = _number(int, lambda n: 0 <= n < 2**31, "a whole number from 0 up")
+positive = _number(int, lambda n: 0 < n < 2**31, "a whole number from 1 up")
+real = _number(float, math.isfinite, "a finite number")
+amount = _number(float, lambda x: 0 <= x < math.inf, "a number from 0 up, such as 0.05")
+fraction = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
+_percent = _number(float, lambda x: 0 <= x <= 100, "a number from 0 to 100")
 
 
 def duration(text: str) -> float:
-    return math.inf if float(text) == -1 else amount(text)
+    return math.inf if real(text) == -1 else amount(text)
 
 
 def percentiles(text: str) -> list[float]:
-    values = list(map(amount, text.split(",")))
-    if max(values) > 100:
-        raise ValueError(text)
-    return values
+    return list(map(_percent, text.split(",")))
 
 
 def size(text: str, unit: str = "B") -> int:
@@ -97,7 +90,7 @@ def open_shape(text: str) -> tuple[str, list[int | str | None]]:
     if not (match := re.fullmatch(r"(.+):\[([^\[\]]*)\]", text, re.DOTALL)):
         raise _malformed(text, "NAME:[batch,3,224,224]")
     sizes = [word.strip(" '\"") for word in match[2].split(",") if word.strip()]
-    return match[1], [int(word) if word.isdecimal() else None if word == "-1" else word for word in sizes]
+    return match[1], [None if x == "-1" else count(x) if re.fullmatch(r"[-+.\d]+", x) else x for x in sizes]
 
 
 def typed_name(text: str) -> tuple[str, str]:
@@ -129,7 +122,7 @@ def per_tensor(convert: Callable[[str], T]) -> Callable[[str], tuple[str, T]]:
 def value_range(text: str) -> tuple[float, float]:
     if not (match := re.fullmatch(r"\[([^,]+),([^,]+)\]", text)):
         raise _malformed(text, "[0,1] or NAME:[0,99]")
-    return float(match[1]), float(match[2])
+    return real(match[1]), real(match[2])
 
 
 def top_k(text: str) -> tuple[int, int]:
