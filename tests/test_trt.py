@@ -419,6 +419,19 @@ def test_timing_caches(host):
     assert config.get_timing_cache().serialize() == b"\x03\x00theirs"
 
 
+def test_mistakes_are_told_in_tensorrts_terms(host):
+    builder, network, config, log = parsed(cnn(), flags=[trt.BuilderFlag.INT8])
+    assert builder.build_serialized_network(network, config) is None and "config.int8_calibrator" in log.text
+    config.clear_flag(trt.BuilderFlag.INT8)
+    context, name = (
+        loaded(builder, network, config, log).create_execution_context(),
+        network.get_input(0).name,
+    )
+    assert context.get_max_output_size(name) == -1 and f"no output named '{name}'" in log.text
+    with pytest.raises(tk.Error, match="Its inputs and outputs are"):
+        context.get_tensor_shape("absent")
+
+
 def test_what_is_not_supported_says_so(host):
     builder, network, config, log = parsed(cnn())
     for owner, name in (

@@ -79,7 +79,8 @@ def check_names(given: Collection[str], expected: Collection[str], kind: str = "
             close = difflib.get_close_matches(str(name), list(expected), n=1)
             hint = f" Did you mean '{close[0]}'?" if close else ""
             known = ", ".join(f"'{known}'" for known in expected) or "none"
-            raise Error(f"the model has no {kind} named '{name}'\nIts {kind}s are {known}.{hint}")
+            kinds = kind.replace(" or ", "s and ") + "s"
+            raise Error(f"the model has no {kind} named '{name}'\nIts {kinds} are {known}.{hint}")
 
 
 def _covers(spec: TensorSpec, shape: tuple[int, ...]) -> bool:

@@ -93,7 +93,13 @@ class Builder(Strict):
             graph = import_for(model, config)
             config = replace(config, pins=self._pins(network, graph))
             calibrator = settings.int8_calibrator
-            if calibrator and "int8" in config.permitted and not graph.outline.is_quantised:
+            needs_ranges = "int8" in config.permitted and not graph.outline.is_quantised
+            if needs_ranges and not calibrator and not config.ranges:
+                self._logger.log(
+                    ILogger.WARNING,
+                    "INT8 needs config.int8_calibrator, dynamic ranges, or Q/DQ nodes in the model",
+                )
+            if needs_ranges and calibrator:
                 cache = stack.enter_context(calibrators.cache_file(calibrator))
                 config = replace(
                     config,

@@ -125,6 +125,11 @@ class IExecutionContext(Strict):
 
     all_shape_inputs_specified = all_binding_shapes_specified
 
+    def _output(self, name: str) -> TensorSpec:
+        specs = {spec.name: spec for spec in self._owner._plan.signature.outputs}
+        check_names([name], specs, "output")
+        return specs[name]
+
     def _output_shapes(self, feeds: Mapping[str, Tensor] | None = None) -> dict[str, tuple[int, ...]]:
         if self._resolved is not None:
             return self._resolved
@@ -159,10 +164,8 @@ class IExecutionContext(Strict):
 
     @fails_with(-1)
     def get_max_output_size(self, name: str) -> int:
-        spec, known = (
-            self._owner._spec(name),
-            self._output_shapes()[name] if not self.infer_shapes() else None,
-        )
+        spec = self._output(name)
+        known = None if self.infer_shapes() else self._output_shapes()[name]
         sizes = [
             n if n >= 0 else dims.bounds(dim)[1]
             for dim, n in zip(spec.shape, known or [-1] * len(spec.shape))
@@ -185,7 +188,7 @@ class IExecutionContext(Strict):
 
     @fails_with(False)
     def set_output_allocator(self, name: str, output_allocator: Any) -> bool:
-        check_names([name], [spec.name for spec in self._owner._plan.signature.outputs], "output")
+        self._output(name)
         self._allocators[name] = output_allocator
         return True
 
