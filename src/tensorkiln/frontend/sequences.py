@@ -81,7 +81,7 @@ def length(g: Context, sequence: Items) -> Operand:
 def join(g: Context, sequence: Items, *, axis: int, new_axis: int = 0) -> Operand:
     if isinstance(sequence, Listed):
         parts = [unsqueeze(g, x, [axis]) if new_axis else x for x in sequence.items]
-        return g.concat(parts, g.axis(axis, parts[0].rank))
+        return g.concat(parts, axis)
     shape = list(_item_shape(sequence))
     axis = g.axis(axis, len(shape) + new_axis)
     shape[axis : axis + 1 - new_axis] = [None]
@@ -103,9 +103,8 @@ def split_to_sequence(
         parts = (g.narrow(x, axis, start, min(each, size - start)) for start in range(0, size, each))
         return Listed(x.dtype, tuple(part if keepdims else squeeze(g, part, [axis]) for part in parts))
     shape = (*x.shape[:axis], *[1 if each == 1 else None] * keepdims, *x.shape[axis + 1 :])
-    return scopes.call(g, "split", [x, lengths], [Form(x.dtype, shape, True)], axis=axis, keepdims=keepdims)[
-        0
-    ]
+    form = Form(x.dtype, shape, True)
+    return scopes.call(g, "split", [x, lengths], [form], axis=axis, keepdims=keepdims)[0]
 
 
 @moves("Optional")
