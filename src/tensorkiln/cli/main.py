@@ -10,10 +10,11 @@ from types import ModuleType
 
 from tensorkiln import Error, __version__
 from tensorkiln.cli import commands, output
+from tensorkiln.cli.commands.rows import Command
 from tensorkiln.errors import require_linux
 
 
-def _fill(parser: argparse.ArgumentParser, command: commands.Command) -> None:
+def _fill(parser: argparse.ArgumentParser, command: Command) -> None:
     parser.set_defaults(**commands.DEFAULTS, command=command, parser=parser)
     flags = {flag.names[0]: (section.title, flag) for section in command.sections for flag in section.flags}
     common = [("common flags", flags.pop(name)[1]) for name in command.common.split()]
@@ -107,7 +108,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             try:
                 output.banner("RUNNING")
-                args = parser(words).parse_args(words)
+                args, unknown = parser(words).parse_known_args(words)
+                if unknown:  # The command's own parser shows how that command is used.
+                    args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
                 args.given = _given(args, words)
                 status = _execute(args)
             finally:

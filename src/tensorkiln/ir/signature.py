@@ -79,7 +79,8 @@ def check_names(given: Collection[str], expected: Collection[str], kind: str = "
             close = difflib.get_close_matches(str(name), list(expected), n=1)
             hint = f" Did you mean '{close[0]}'?" if close else ""
             known = ", ".join(f"'{known}'" for known in expected) or "none"
-            raise Error(f"the model has no {kind} named '{name}'\nIts {kind}s are {known}.{hint}")
+            kinds = kind.replace(" or ", "s and ") + "s"
+            raise Error(f"the model has no {kind} named '{name}'\nIts {kinds} are {known}.{hint}")
 
 
 def _covers(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
@@ -106,6 +107,15 @@ class Signature:
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:
         return dims.symbols_in(dim for spec in self.inputs for dim in spec.shape)
+
+    @property
+    def every_profile(self) -> tuple[tuple[TensorSpec, ...], ...]:
+        return self.profiles or (self.inputs,)
+
+    def profile(self, number: int) -> tuple[TensorSpec, ...]:
+        if not 0 <= number < (count := len(self.every_profile)):
+            raise Error(f"there is no profile {number}: the engine has {count}, numbered from 0")
+        return self.every_profile[number]
 
     def arrays(self, feeds: Mapping[str, object], foreign: type | tuple[()] = ()) -> list[Array]:
         """The caller's inputs in the model's order, contiguous and aligned. `foreign` ones are only checked."""

@@ -17,6 +17,7 @@ from tensorkiln.precision_plan import PrecisionPlan
 from tensorkiln.runtime import exchange, file
 from tensorkiln.runtime.blueprint import Blueprint, WeightSpec
 from tensorkiln.runtime.executor import CACHED_SIZES, Context, Executor, executor_for
+from tensorkiln.runtime.looping import Looping
 from tensorkiln.runtime.plan import Program
 
 SegmentRunner = Callable[[Context[Any], int, list[Array], Sizes], list[Array]]
@@ -97,6 +98,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
+        """The types that its layers were permitted."""
         return self.blueprint.precision
 
     @property
@@ -106,10 +108,12 @@ class Engine:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each has a `name`, a `dtype` and a `shape`, in which a dynamic size is symbolic."""
         return self._signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """As `inputs`, in the model's order."""
         return self._signature.outputs
 
     @property
@@ -166,8 +170,10 @@ class Engine:
         try:
             arrays = self._signature.arrays(inputs)
             sizes, context = self.sizes_for(tuple([x.shape for x in arrays])), self.context
-            interpreter = flow.Interpreter(
-                partial(run_segment, context) if run_segment else context.checked_run, arrays, sizes
+            interpreter = (
+                flow.Interpreter(partial(run_segment, context), arrays, sizes)
+                if run_segment
+                else Looping(context, arrays, sizes)
             )
             try:
                 return interpreter.run(context.plan.body), interpreter
