@@ -169,7 +169,8 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         work = (args.work or Path(temporary)).resolve()
         for name in args.names:
-            if not (work / name).exists():
+            if not (work / name / list(MAKERS)[-1]).exists():
+                shutil.rmtree(work / name, ignore_errors=True)
                 (work / name).mkdir(parents=True)
                 os.chdir(work / name)
                 prepare(name, args)
