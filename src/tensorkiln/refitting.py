@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def check(blueprint: Blueprint, given: Mapping[str, Tensor]) -> None:
     for name, array in given.items():
         if (spec := blueprint.by_name.get(name)) is None:
-            known = [each.name for each in blueprint.weights if each.role in ("stored", "compiled")]
+            known = list(blueprint.changeable)
             near = ", ".join(f"'{each}'" for each in difflib.get_close_matches(str(name), known, 3, 0.5))
             advice = (
                 f"The nearest are {near}." if near else "`tensorkiln inspect model` lists those that it has."

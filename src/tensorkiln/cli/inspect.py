@@ -59,7 +59,7 @@ def _show_engine(stored: file.Stored, tables: Sequence[str]) -> None:
 
 
 def _weights(blueprint: Blueprint) -> list[WeightSpec]:
-    return [spec for spec in blueprint.weights if spec.role in ("stored", "compiled")]
+    return list(blueprint.changeable.values())
 
 
 def _show_weight_table(blueprint: Blueprint) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.ir.builder import Builder
 from tensorkiln.ir.dims import Dim
 from tensorkiln.ir.graph import Graph, Origin, Value, unmoved
-from tensorkiln.ir.primitives import Op, View
+from tensorkiln.ir.primitives import Broadcast, Op, Reshape, View
 from tensorkiln.ir.signature import NO_BAD_INDEX
 from tensorkiln.ir.types import DType
 
@@ -99,10 +99,16 @@ class Rewriter(Builder):
 def _adopt_orphans(before: Graph, after: Graph, new: dict[Value, Value]) -> None:
     """An ONNX node whose values were all rewritten away becomes an origin of the value that absorbed it."""
     live = set(after.values)
-    placed = {origin for value in live if not value.static for origin in value.origins}
+    computing = {o for x in before.values if not x.static and not isinstance(x.op, View) for o in x.origins}
+
+    def own(value: Value) -> set[Origin]:
+        """A view that several nodes share, such as a broadcast mask, is not where any of them computes."""
+        return value.origins - computing if isinstance(value.op, Broadcast | Reshape) else value.origins
+
+    placed = {origin for value in live if not value.static for origin in own(value)}
     pending: dict[Value, set[Origin]] = {}
     for old in before.values:
-        orphans = set() if old.static else old.origins - placed
+        orphans = set() if old.static else own(old) - placed
         for x in old.inputs:
             # The smaller set goes into the larger, or a long chain would take quadratic time.
             fewer, orphans = sorted((orphans, pending.pop(x, set())), key=len)

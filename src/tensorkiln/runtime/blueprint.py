@@ -60,6 +60,10 @@ class Blueprint:
     def by_name(self) -> dict[str, WeightSpec]:
         return {spec.name: spec for spec in self.weights}
 
+    @property
+    def changeable(self) -> dict[str, WeightSpec]:
+        return {spec.name: spec for spec in self.weights if spec.role in ("stored", "compiled")}
+
     @cached_property
     def precision_plan(self) -> PrecisionPlan:
         return PrecisionPlan.parse(json.loads(self.choices))

@@ -119,7 +119,7 @@ class Engine:
     @property
     def weights(self) -> dict[str, WeightSpec]:
         """Those that a refit can change, by the model's own names."""
-        return {spec.name: spec for spec in self.blueprint.weights if spec.role in ("stored", "compiled")}
+        return self.blueprint.changeable
 
     @property
     def taps(self) -> dict[str, bool]:

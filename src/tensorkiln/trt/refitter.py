@@ -35,7 +35,7 @@ class Refitter(Strict):
         if not engine.refittable:
             raise Error("the engine is not refittable\nBuild it with BuilderFlag.REFIT.")
         self._engine, self._logger = engine, logger
-        self._specs = {s.name: s for s in engine._blueprint.weights if s.role in ("stored", "compiled")}
+        self._specs = engine._blueprint.changeable
         self._staged: dict[str, Tensor] = {}
 
     def get_all_weights(self) -> list[str]:

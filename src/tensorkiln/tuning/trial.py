@@ -14,7 +14,7 @@ from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.numeric import NumpySpeller
 from tensorkiln.ir.signature import Signature, TensorSpec
 from tensorkiln.ir.stage import Stage
-from tensorkiln.ir.types import BOOL, F16, F64, I8, U8, U16, Array, is_float
+from tensorkiln.ir.types import BOOL, F16, F64, I8, U8, Array, is_float
 from tensorkiln.runtime.executor import Context, executor_for
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Candidate
@@ -34,8 +34,10 @@ def _made_up(buffer: Buffer, size: int, rng: np.random.Generator) -> Array:
     numbers = rng.integers(-4, 5, min(size, 65521), np.int8)
     if is_float(buffer.dtype) or buffer.dtype == FP8:
         return np.resize((numbers / 8).astype(buffer.dtype), size)
-    if buffer.dtype == U16:  # It may hold the bits of a bfloat16, and small numbers would be subnormal ones.
-        return np.resize((numbers / 8).astype(BF16).view(U16), size)
+    if (
+        buffer.dtype == np.uint16
+    ):  # It may hold the bits of a bfloat16, and small numbers would be subnormal ones.
+        return np.resize((numbers / 8).astype(BF16).view(np.uint16), size)
     values = numbers > 0 if buffer.dtype == BOOL else numbers if buffer.dtype == I8 else np.abs(numbers)
     return np.resize(values.astype(buffer.dtype), size)
 

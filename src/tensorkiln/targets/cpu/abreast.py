@@ -65,8 +65,8 @@ class Abreast:
             with f.loop(0, width, self.pixels) as start:
                 # The last block overlaps the one before it.
                 block = scope.at({first: (start := start.min(width - self.pixels))})
-                for number, total in enumerate(self._totals(stage, window, block, first)):
-                    f.store(total, f.address(sums, vector, number))
+                for place, total in enumerate(self._totals(stage, window, block, first)):
+                    f.store(total, f.address(sums, vector, place))
                 with f.loop(0, self.pixels) as number:
                     here = scope.at({pixel: start + number})
                     here.known[window] = f.load(f.address(sums, vector, number), vector)
