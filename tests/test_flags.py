@@ -277,6 +277,9 @@ def test_how_much_is_said_and_where(command, files):
     assert command(*words, "-q").splitlines() == ["note: --fp16 has no effect: the engine is built already"]
     assert not command(*words, "-qq") + command(*words, "--silent") + command(*words, "--log-file", "my log")
     assert "[I] PASSED" in Path("my log").read_text()
+    before = Path("m.engine").read_bytes()
+    assert "cannot log to" in command(*words, "--log-file", "./m.engine", status=1)
+    assert Path("m.engine").read_bytes() == before
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -15,6 +15,18 @@ def refuse_folders(*paths: str | None) -> None:
             raise Error(f"cannot write '{path}': it is a folder\nName a file.")
 
 
+def check_log(args: Namespace) -> None:
+    """It is appended to, which would spoil any other file of the command."""
+    given = (value for name, value in vars(args).items() if name not in ("log_file", "check"))
+    paths = (
+        x for value in given for x in (value if isinstance(value, list) else [value]) if isinstance(x, str)
+    )
+    if args.log_file and os.path.realpath(args.log_file) in map(os.path.realpath, paths):
+        raise Error(
+            f"cannot log to {args.log_file}: it is an input or an output of this command\nChoose another name."
+        )
+
+
 def check_destinations(
     args: Namespace, *paths: str | None, sources: Iterable[str] = (), may_replace_model: bool = False
 ) -> None:

@@ -11,6 +11,7 @@ from types import ModuleType
 from tensorkiln import Error, __version__
 from tensorkiln.cli import commands, output
 from tensorkiln.cli.commands.rows import Command
+from tensorkiln.cli.destinations import check_log
 from tensorkiln.errors import require_linux
 
 
@@ -81,6 +82,7 @@ def _imported(module: str) -> ModuleType:
 def _execute(args: argparse.Namespace) -> int:
     module, _, function = args.command.entry.partition(":")
     try:
+        check_log(args)
         output.listen(args.verbose, args.quiet, args.log_file)
         require_linux()
         for what, why in dict.fromkeys(args.notes):

@@ -7,7 +7,6 @@ part is read only by the runtime that wrote it.
 import dataclasses
 import hashlib
 import io
-import json
 import os
 import struct
 import weakref
@@ -24,11 +23,10 @@ import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, replacing
-from tensorkiln.ir import dims, flow, types
-from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import Array
-from tensorkiln.runtime.blueprint import Blueprint, WeightSpec, checksum
-from tensorkiln.runtime.plan import ALIGNMENT, Block, Code, Plan, Program, Segment, Step, aligned
+from tensorkiln.runtime.blueprint import Blueprint, checksum
+from tensorkiln.runtime.encoding import Encoder, decoded
+from tensorkiln.runtime.plan import ALIGNMENT, Code, Plan, Program, aligned
 
 MAGIC = b"\x89TKILN\r\n"
 VERSION = 1
@@ -41,25 +39,6 @@ _HEADER_START = _PREFIX.size + _SIZES.size
 #: The checksum is taken over pieces of this size, so that several threads can read and check them.
 _PIECE = 2**23
 _WORTH_A_HANDLE = 2**22
-_RECORDS = {
-    kind.__name__: kind
-    for kind in (
-        *(
-            Blueprint,
-            WeightSpec,
-            Plan,
-            Segment,
-            Block,
-            Step,
-            Code,
-            Signature,
-            TensorSpec,
-            Requirement,
-            IndexCheck,
-        ),
-        *(flow.Body, flow.Tap, flow.Run, flow.Read, flow.Let, flow.Measure, flow.Host, flow.If, flow.Loop),
-    )
-}
 
 
 class _Handle:
@@ -131,69 +110,6 @@ def _runtime_digest() -> str:
     return hashlib.blake2b(b"".join(sources), digest_size=8).hexdigest()
 
 
-class _Encoder:
-    """JSON, in which bytes and arrays are places among the blobs."""
-
-    def __init__(self) -> None:
-        self.blobs: list[Any] = []
-        self.size = 0
-
-    def _place(self, data: Any) -> list[int]:
-        start, self.size = self.size, self.size + aligned(len(data))
-        self.blobs += [data, bytes(self.size - start - len(data))]
-        return [start, len(data)]
-
-    def _record(self, value: Any) -> dict[str, Any]:
-        match value:
-            case bytes():
-                return {"is": "bytes", "at": self._place(zlib.compress(value, 3))}
-            case np.ndarray():
-                at = self._place(value.reshape(-1).view(np.uint8))
-                return {"is": "array", "dtype": value.dtype, "shape": value.shape, "at": at}
-            case np.dtype():
-                return {"is": "dtype", "name": value.name}
-            case dims.Poly():
-                return {"is": "sum", "terms": list(value.terms.items())}
-            case dims.Symbol():
-                return {"is": "symbol", "of": [value.name, value.low, value.high, value.typical]}
-            case dims.Call():
-                return {"is": "call", "of": [value.fn, value.a, value.b]}
-        return {"is": type(value).__name__} | {
-            f.name: getattr(value, f.name) for f in dataclasses.fields(value)
-        }
-
-    def __call__(self, value: Any) -> bytes:
-        return json.dumps(value, default=self._record, separators=(",", ":")).encode()
-
-
-def _decoded(text: bytes, blobs: Array) -> Any:
-    def record(given: dict[str, Any]) -> Any:
-        kind, fields = given.pop("is", None), {name: _frozen(value) for name, value in given.items()}
-        data = blobs[fields["at"][0] : sum(fields["at"])] if "at" in fields else blobs[:0]
-        match kind:
-            case None:
-                return fields
-            case "bytes":
-                return zlib.decompress(data.data)
-            case "array":
-                return data.view(fields["dtype"]).reshape(fields["shape"])
-            case "dtype":
-                return types.named(fields["name"])
-            case "sum":
-                return dims.from_terms(fields["terms"])
-            case "symbol":
-                return dims.Symbol(*fields["of"])
-            case "call":
-                return dims.Call(*fields["of"])
-        return _RECORDS[kind](**fields)
-
-    return _frozen(json.loads(text, object_hook=record))
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
 def _combined(checksums: Sequence[int]) -> int:
     return zlib.crc32(struct.pack(f"<{len(checksums)}I", *checksums))
 
@@ -212,7 +128,7 @@ def _checksum_of(parts: Sequence[Any]) -> int:
 
 def serialised(program: Program, strip: bool = False) -> list[Any]:
     """The file in pieces, which are not copies of the weights."""
-    blueprint, encode = program.blueprint, _Encoder()
+    blueprint, encode = program.blueprint, Encoder()
     assert blueprint is not None
     weights: list[tuple[str, Array | None]] = [(name, np.asarray(array)) for name, array in program.weights]
     if strip:
@@ -308,8 +224,8 @@ def read(source: PathLike | bytes) -> Stored:
     if found != expected:
         raise damaged
     blobs = content[_HEADER_START + header_size :]
-    header = _decoded(text := content[_HEADER_START : _HEADER_START + header_size].tobytes(), blobs)
-    compiled = _decoded(header["compiled"], blobs) if header["runtime"] == _runtime_digest() else None
+    header = decoded(text := content[_HEADER_START : _HEADER_START + header_size].tobytes(), blobs)
+    compiled = decoded(header["compiled"], blobs) if header["runtime"] == _runtime_digest() else None
     return Stored(
         header["blueprint"],
         header["weights"],

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorkiln.cli.flags import Flag, Noted, Refused, Section, switch, values
 from tensorkiln.cli.flags.own import BOUNDS, WEIGHTS
-from tensorkiln.cli.flags.values import amount, count, positive
+from tensorkiln.cli.flags.values import amount, count, pause, positive
 
 
 class _InGroup(argparse.Action):
@@ -262,8 +262,8 @@ TIMING = Section(
             metavar="P,...",
             help="to report (90,95,99)",
         ),
-        Flag("--sleepTime", type=amount, default=0, metavar="MS", help="wait before the first run"),
-        Flag("--idleTime", type=amount, default=0, metavar="MS", help="wait between runs"),
+        Flag("--sleepTime", type=pause, default=0, metavar="MS", help="wait before the first run"),
+        Flag("--idleTime", type=pause, default=0, metavar="MS", help="wait between runs"),
         Flag(
             "--infStreams",
             "--streams",

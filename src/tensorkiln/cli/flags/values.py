@@ -34,6 +34,7 @@ count = _number(int, lambda n: 0 <= n < 2**31, "a whole number from 0 up")
 positive = _number(int, lambda n: 0 < n < 2**31, "a whole number from 1 up")
 real = _number(float, math.isfinite, "a finite number")
 amount = _number(float, lambda x: 0 <= x < math.inf, "a number from 0 up, such as 0.05")
+pause = _number(float, lambda x: 0 <= x <= 864e5, "a number of milliseconds from 0 up to a day")
 fraction = _number(float, lambda x: 0 <= x <= 1, "a number from 0 to 1")
 _percent = _number(float, lambda x: 0 <= x <= 100, "a number from 0 to 100")
 
