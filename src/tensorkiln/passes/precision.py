@@ -1,9 +1,9 @@
 """Lower precision, as explicit casts and quantisation.
 
-Only the operands of products are narrowed. They accumulate in 32 bits, and every map, sum, norm and softmax
-stays in FP32. A tensor that has been narrowed for a product must fit the range anyway, so its other users
-read the narrow copy too, and it is stored once. A tensor that only sums and norms read, like the residual
-stream of a pre-norm transformer, is never narrowed.
+The operands of products are narrowed. They accumulate in 32 bits, and every map, sum, norm and softmax stays in
+FP32. A tensor that has been narrowed for a product must fit the range anyway, so its other users read the narrow
+copy too, and it is stored once. A product's result may also wait for the next kernel in a narrow type. The residual
+stream of a pre-norm transformer, which only sums and norms read, is never narrowed.
 """
 
 from __future__ import annotations
@@ -196,7 +196,8 @@ class _Narrower(Rewriter):
             else:
                 self._narrow[old, form] = form.encode(self, self._watched(old, value, form, product))
         shared = [form for form, (_, whole) in wanted.items() if whole]
-        if not shared or not old.inputs or old.static:
+        # A slice is read where its source lies, in whatever type that is stored.
+        if not shared or not old.inputs or old.static or isinstance(old.op, p.Slice):
             return value
         best = max(shared, key=lambda form: PRECISIONS.index(form.precision))
         return best.decode(self, self._narrow[old, best])

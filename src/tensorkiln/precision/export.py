@@ -20,6 +20,7 @@ from tensorkiln.ir.types import F32, Array
 from tensorkiln.passes.forms import Scaled, quantised_weights
 from tensorkiln.passes.precision import Choice
 from tensorkiln.surgeon.edits import clean
+from tensorkiln.surgeon.saving import load_weights
 
 #: The first with a scale for each channel.
 _OLDEST_OPSET = 13
@@ -28,7 +29,7 @@ _OLDEST_OPSET = 13
 def quantised(source: Model, graph: Graph, choices: Mapping[str, Choice]) -> tuple[onnx_ir.Model, int]:
     """With the number of nodes that were quantised. `choices` are by node name."""
     model = source.parsed()
-    onnx_ir.external_data.load_to_model(model)
+    load_weights(model)
     if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
         try:
             model = onnx_ir.from_proto(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tensorkiln.config import Abilities
+from tensorkiln.files import digest
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Buffer, Expr, Substitution
@@ -100,10 +100,6 @@ class Target(Protocol):
 
     def driver(self) -> Code | None:
         """Code that the executor needs beside the kernels."""
-
-
-def digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
 @cache

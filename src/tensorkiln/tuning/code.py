@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
+from tensorkiln.files import digest
 from tensorkiln.runtime.plan import Code
-from tensorkiln.targets.base import Candidate, Target, digest
+from tensorkiln.targets.base import Candidate, Target
 from tensorkiln.tuning.cache import Cache
 
 #: Called with the name of a phase of the build, how much of it is done, and how much there is.

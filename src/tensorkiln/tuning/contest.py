@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from tensorkiln.config import DEFAULT_LEVEL, Tuning
 from tensorkiln.errors import Error
+from tensorkiln.files import digest
 from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.signature import Requirement
 from tensorkiln.ir.stage import Stage
 from tensorkiln.schedule.kernels import Kernel
-from tensorkiln.targets.base import Candidate, Target, digest
+from tensorkiln.targets.base import Candidate, Target
 from tensorkiln.tuning.cache import Cache
 from tensorkiln.tuning.code import Compiled, Progress
 from tensorkiln.tuning.records import Records

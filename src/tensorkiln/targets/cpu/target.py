@@ -11,13 +11,14 @@ from llvmlite import binding
 
 from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
+from tensorkiln.files import digest
 from tensorkiln.ir import expr
 from tensorkiln.ir.dims import Atom, Axis, Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, stride
 from tensorkiln.ir.types import F32, I8, U8
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
-from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, digest, source_digest, tabulate
+from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, source_digest, tabulate
 from tensorkiln.targets.cpu import thin
 from tensorkiln.targets.cpu.abreast import Abreast
 from tensorkiln.targets.cpu.attention import Blocked

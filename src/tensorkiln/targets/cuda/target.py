@@ -11,6 +11,7 @@ import joblib
 
 from tensorkiln.config import Abilities
 from tensorkiln.errors import Error
+from tensorkiln.files import digest
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage
 from tensorkiln.ir.types import F32, I8
@@ -20,7 +21,6 @@ from tensorkiln.targets.base import (
     Candidate,
     Launch,
     defer_epilogue,
-    digest,
     is_static,
     source_digest,
     split_at_rows,
