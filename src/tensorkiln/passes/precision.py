@@ -196,8 +196,8 @@ class _Narrower(Rewriter):
             else:
                 self._narrow[old, form] = form.encode(self, self._watched(old, value, form, product))
         shared = [form for form, (_, whole) in wanted.items() if whole]
-        # A slice is read where its source lies, in whatever type that is stored.
-        if not shared or not old.inputs or old.static or isinstance(old.op, p.Slice):
+        # Rounding a slice that is no tensor of the model would be an error that no tap could show.
+        if not shared or not old.inputs or old.static or (isinstance(old.op, p.Slice) and not old.names):
             return value
         best = max(shared, key=lambda form: PRECISIONS.index(form.precision))
         return best.decode(self, self._narrow[old, best])
