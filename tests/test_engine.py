@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +69,19 @@ def test_original_weights_are_left_in_the_file(tmp_path):
     loaded.close()
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) == open_files - 1
+
+
+def test_threads_that_must_share_cores_give_the_same_bits():
+    layers = " ".join(f"m{n} = MatMul(x{n}, w) x{n + 1} = Tanh(m{n})" for n in range(8))
+    proto = model(f"(float[256, 256] x0) => (x8) {{ {layers} }}", w=(256, 256))
+    engine, cores = tk.build(proto, "cpu"), os.sched_getaffinity(0)
+    crowded = tk.load(engine.serialize(), threads=2 * len(cores) + 1)
+    feeds = [random_feeds(proto, seed) for seed in range(3)]
+    expected = [engine.run(each)["x8"] for each in feeds]
+    for number in range(300):
+        np.testing.assert_array_equal(crowded.run(feeds[number % 3])["x8"], expected[number % 3])
+    time.sleep(0.1)
+    assert all(os.sched_getaffinity(int(thread)) == cores for thread in os.listdir("/proc/self/task"))
 
 
 def test_loading_imports_no_compiler(engine, tmp_path):

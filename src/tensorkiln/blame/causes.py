@@ -183,9 +183,8 @@ class Inquiry:
         if not pulled.any() or np.median(losses) > 0.05 * np.median(losses[pulled]):
             return None
         node = self._likeliest
-        detail = (
-            f"its peaks are cut short: they reach {_peak(found):.3g} and should reach {_peak(expected):.3g}"
-        )
+        peaks = _peak(found[pulled]), _peak(expected[pulled])
+        detail = f"its peaks are cut short: they reach {peaks[0]:.3g} and should reach {peaks[1]:.3g}"
         is_calibrated = self._observed.unit(self._suspect.row.theirs) >= UNITS["int8"]
         return Finding(node, "clipping", detail, f"{cure}, or {self._widen(node)}" * is_calibrated)
 

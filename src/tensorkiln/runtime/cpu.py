@@ -58,7 +58,7 @@ class _Job:
             # Three chunks would leave one of two threads waiting for a third of the time.
             chunks += -chunks % self.pool.threads * (chunks > self.pool.threads)
             chunks = min(tasks, chunks, _CHUNKS_PER_THREAD * self.pool.threads)
-            rows.append((owner.functions[step.code], 8 * len(words), tasks, chunks))
+            rows.append((owner.functions[step.code], 8 * len(words), tasks, chunks, work // max(chunks, 1)))
             for block in step.reads + step.writes:
                 if blocks[block].kind in ("input", "result"):
                     holes.append((len(words), blocks[block].kind == "result", blocks[block].number))

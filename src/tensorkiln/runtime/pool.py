@@ -21,10 +21,13 @@ WORKSPACE_BYTES = 2**21
 class PoolField(IntEnum):
     GENERATION = 0
     JOB = 1
+    ENDED = 2
+    CALLERS_CORE = 3
     ACTIVE = 8
     BUSY = 16
     SLEEPING = 17
     STARTED = 18
+    CALLERS_TURN = 24
     MUTEX = 32
     CONDITION = 48
     SIZE = 64
@@ -40,11 +43,20 @@ class JobField(IntEnum):
     WORKSPACES = 4
 
 
+class TurnField(IntEnum):
+    """A thread's time on its core, in nanoseconds, and the number of jobs that had ended when it joined this one."""
+
+    BEGAN = 0
+    LOOKED = 1
+    ENDED = 2
+
+
 class StepField(IntEnum):
     FUNCTION = 0
     ARGUMENTS = 1
     TASKS = 2
     CHUNKS = 3
+    CHUNK_WORK = 4
 
 
 class Library:
