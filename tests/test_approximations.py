@@ -58,6 +58,10 @@ def test_gelu(isa):
         pytest.skip(f"this CPU has no {isa}")
     gelu, x = compiled("Gelu", f"cpu:{isa}"), X[np.abs(X) > 1e-30].astype(np.float64)
     assert np.max(np.abs(gelu(x.astype(np.float32)) - x * scipy.special.ndtr(x)) / np.abs(x)) <= 3e-7
+    # Most of a trained model's activations are negative, and there even a small bias would add up.
+    usual = np.linspace(-5, 0, 10**5, dtype=np.float32)
+    errors = gelu(usual) - usual * scipy.special.ndtr(usual.astype(np.float64))
+    assert abs(errors.mean()) < 2e-8 and errors.std() < 7e-8
     np.testing.assert_array_equal(gelu(SPECIAL), [0, np.inf, 0, np.nan])
 
 

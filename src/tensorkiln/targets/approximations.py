@@ -158,18 +158,19 @@ def gelu(x: Expr, exp2: Callable[[Expr], Expr] = exp2_of_moderate) -> Expr:
 
 @cache
 def _tail_pieces() -> list[tuple[float, ...]]:
-    """For each power, highest first, its coefficient in each piece."""
-    tail = np.vectorize(lambda a: math.erfc(a * math.sqrt(0.5)) / 2)
-    spans = ([max(n - 0.5, 0) * _PIECE, (n + 0.5) * _PIECE] for n in range(PIECES - 1))
-    fits = [Chebyshev.interpolate(tail, 4, span).convert(kind=Polynomial).coef for span in spans]
+    """For each power of the distance from a piece's middle, highest first, its coefficient in each piece."""
+    tail = np.vectorize(lambda distance, n: math.erfc((n * _PIECE + distance) * math.sqrt(0.5)) / 2)
+    spans = (([-_PIECE / 2 * (n > 0), _PIECE / 2], [n]) for n in range(PIECES - 1))
+    fits = [Chebyshev.interpolate(tail, 4, *span).convert(kind=Polynomial).coef for span in spans]
     return [(*column, 0.0) for column in np.array(fits, F32).T[::-1].tolist()]
 
 
 def gelu_by_pieces(x: Expr) -> Expr:
     """As accurate as `gelu` in half the time, where one instruction `pick`s a number by an index's low bits."""
     a = abs(x).apply("min", (PIECES - 1) * _PIECE)
-    piece = a.apply("fma", 1 / _PIECE, 2.0**23).bitcast(I32)
+    rounded = a.apply("fma", 1 / _PIECE, 2.0**23)
+    piece, distance = rounded.bitcast(I32), (rounded - 2.0**23).apply("fma", -_PIECE, a)
     tail, *others = (Expr("pick", F32, [piece], column) for column in _tail_pieces())
     for coefficient in others:
-        tail = tail.apply("fma", a, coefficient)
+        tail = tail.apply("fma", distance, coefficient)
     return (-a).apply("fma", tail, x.apply("max", 0.0))
