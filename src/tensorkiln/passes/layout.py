@@ -157,7 +157,8 @@ def pool_axis_by_axis(g: Rewriter, pool: Value) -> Value | None:
     """The sum or the maximum of a large window is that of its rows'."""
     assert isinstance(pool.op, p.Pool)
     x, window = pool.inputs[0], pool.op.window
-    if math.prod(window.size) < 3 * sum(window.size) * math.prod(window.strides):
+    is_global = any(dims.at_most(size, 2) for size in pool.shape[1:-1])
+    if is_global or math.prod(window.size) < 3 * sum(window.size) * math.prod(window.strides):
         return None
     for axis in reversed(range(len(window.size))):
         parts = zip((1, 1, 1, 0), (window.size, window.strides, window.dilations, window.before))

@@ -253,9 +253,10 @@ def _widens(value: Value, steps: int = 4) -> bool:
 
 def held_as(tap: Value, graph: Graph) -> str:
     """The type in which the kernels hold what a tap shows; nothing if they never form it."""
-    if tap.fn == "select" and tap not in graph.users and all(isinstance(x.op, p.Pad) for x in tap.inputs[:2]):
+    parts = [x.inputs[0] for x in tap.inputs[:2] if isinstance(x.op, p.Pad)]
+    if tap.fn == "select" and tap not in graph.users and len(parts) == 2 and parts[0].number:
         # The kernels form only the rows that are used.
-        return held_as(tap.inputs[1].inputs[0], graph)
+        return held_as(parts[1], graph)
     value, is_formed = tap, False
     while True:
         is_formed |= value in graph.users and not isinstance(value.op, p.View)

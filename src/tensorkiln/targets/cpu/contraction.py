@@ -48,6 +48,7 @@ class Tiled:
     It works through the panel in slabs of about `depth` lines, which stay in cache for all of its tiles
     while the next slab is prefetched. Tasks go through a `band` of so many blocks of rows, panel by panel, before
     the next band. A line holds a word for each column, which for narrow types is several steps along k.
+    A `brief` product is one slab, and its sums go to the epilogue in their registers.
     """
 
     rows: int
@@ -68,8 +69,8 @@ class Tiled:
         # A tile of one row would be very slow if more came than it was tuned for.
         has_few_rows = dims.at_most(stage.axes[1].extent, 2)
         costs = ranked((tile for tile in isa.tiles if tile[0] > 1 or has_few_rows), m, n, isa.lanes)
-        is_brief = dims.at_most(stage.tap.extent * stage.k.extent, _BRIEF * per_word(stage))
-        is_brief &= len(stage.nodes) <= _SHORT_EPILOGUE
+        lines = stage.tap.extent * stage.k.extent // per_word(stage)
+        is_brief = isinstance(lines, int) and lines <= _BRIEF and len(stage.untapped.nodes) <= _SHORT_EPILOGUE
         likely = [pair for pair in costs if pair[0] <= 1.1 * costs[0][0]][:3]
         for _, (rows, vectors) in costs[:5] if wide else likely:
             panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
@@ -167,7 +168,6 @@ class Tiled:
             block = panel * self.vectors + number
             with f.b.if_then((block * self.lanes).compare("<", scope.position(n.extent)), likely=True):
                 column = scope.tail(n, self.lanes, block)
-                column.hoist([store.value for store in stage.stores], [m]) if False else None
                 for r, sums in enumerate(tile.sums):
                     point = column.at({m: (row + r).min(last)})
                     point.known[result(stage.dtype)] = sums[number].get()

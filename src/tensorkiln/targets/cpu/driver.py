@@ -109,8 +109,8 @@ def _work(module: V) -> V:
     """work(pool, job, thread, turn). One that works alone has no turn."""
     offer_core, f = _offer_core(module), _Native(module, "work", [POINTER, POINTER, I64, POINTER])
     f.function.linkage = "private"
-    pool, job, me, own_turn = f.args[0], f.args[1], f.integer(f.args[2]), f.args[3]
-    has_company, untimed = f.integer(f.b.ptrtoint(own_turn, I64)).compare("!=", 0), Variable(f, I64(0))
+    pool, job, me, turn = f.args[0], f.args[1], f.integer(f.args[2]), f.args[3]
+    has_company, untimed = f.integer(f.b.ptrtoint(turn, I64)).compare("!=", 0), Variable(f, I64(0))
     threads = f.read(job, JobField.THREADS)
     workspace = f.address(f.follow(job, JobField.WORKSPACES), I8, me * WORKSPACE_BYTES)
     with f.loop(0, f.read(job, JobField.STEP_COUNT)) as number:
@@ -123,9 +123,9 @@ def _work(module: V) -> V:
         )
         # Each miss in another core's cache costs as much as a small chunk, so the next step's is taken early.
         f.prefetch(f.word(done, (threads + me + 2) * COUNTER_WORDS), to_write=True)
-        turn = Variable(f, me.value)
+        visited = Variable(f, me.value)
         with f.forever() as stop_looking_if:
-            owner = f.integer(turn.get()) % threads
+            owner = f.integer(visited.get()) % threads
             first, stop = ((chunks * n + threads - 1) // threads for n in (owner, owner + 1))
             cursor, finished = f.word(done, (owner + 1) * COUNTER_WORDS), Variable(f, I64(0))
             with f.forever() as leave_if:
@@ -134,7 +134,7 @@ def _work(module: V) -> V:
                     with f.b.if_then(f.integer(finished.get()).compare(">", 0)):
                         f.update("add", done, 0, f.integer(finished.get()))
                     finished.set(I64(0))
-                    with f.b.if_then(f.b.call(offer_core, [pool, own_turn, me.value])):
+                    with f.b.if_then(f.b.call(offer_core, [pool, turn, me.value])):
                         f.b.ret_void()
                 left = stop - first - f.read(cursor)
                 leave_if(left.compare("<=", 0))
@@ -151,8 +151,8 @@ def _work(module: V) -> V:
             count = f.integer(finished.get())
             with f.b.if_then(count.compare(">", 0)):
                 stop_looking_if((f.update("add", done, 0, count) + count).compare("==", chunks))
-            turn.set(f.b.add(turn.get(), I64(1)))
-            stop_looking_if(f.integer(turn.get()).compare("==", me + threads))
+            visited.set(f.b.add(visited.get(), I64(1)))
+            stop_looking_if(f.integer(visited.get()).compare("==", me + threads))
         f.wait_for(done, 0, chunks)
     f.b.ret_void()
     return f.function
