@@ -9,7 +9,7 @@ demo: $(VENV)/plain
 	$(BIN)/tensorkiln run examples/digits/digits.onnx --load-inputs examples/digits/digits.npz
 
 test: $(VENV)/dev
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow" -n auto --maxprocesses 4 --dist loadfile
 
 test-slow: $(VENV)/dev
 	$(BIN)/pytest -q -m slow

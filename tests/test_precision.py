@@ -247,7 +247,8 @@ def test_data_is_read_once_in_bounded_memory_and_may_reuse_its_arrays():
         assert plan.calibration.samples == count and plan.shares == {"int8": 1}
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    peak_for(1)
+    # Other ranges may need other kernels, and compiling those is not what is measured.
+    peak_for(40), peak_for(400)
     assert peak_for(400)[0] < 1.3 * peak_for(40)[0]
 
 
