@@ -55,9 +55,9 @@ def running(*words):
                         member.kill()
 
 
-def assert_on_loopback(process):
+def assert_on_loopback(*processes):
     listening = []
-    for member in family(process):
+    for member in (member for process in processes for member in family(process)):
         with suppress(psutil.NoSuchProcess):
             for each in member.net_connections():
                 listening += [each.laddr.port] * (each.status == psutil.CONN_LISTEN)
@@ -117,7 +117,7 @@ def test_two_nodes_give_the_local_results_though_a_worker_is_killed(command, two
         until(lambda: any(f.path.startswith(str(out)) for f in victim.open_files()))
         victim.kill()
         assert not (out / "_failures.jsonl").exists()
-        assert_on_loopback(psutil.Process())
+        assert_on_loopback(*psutil.Process().children())
         assert process.wait(120) == 0
     assert_complete(out, {"a.parquet": rows})
     assert pq.read_table(out).equals(pq.read_table(tmp_path / "local"))
