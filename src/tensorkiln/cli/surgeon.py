@@ -14,7 +14,6 @@ from tensorkiln.errors import Error
 from tensorkiln.frontend.source import Model
 from tensorkiln.ir.types import Array
 from tensorkiln.surgeon import edits, folding, saving, shapes
-from tensorkiln.surgeon.saving import load_weights
 
 
 def _opened(args: Namespace) -> tuple[Subject, onnx_ir.Model]:
@@ -35,7 +34,7 @@ def _tensors_of_a_run(subject: Subject) -> dict[str, Array]:
 
 def _measure(subject: Subject, model: onnx_ir.Model) -> None:
     """Gives each tensor the shape that it has when the model, as it is now, is run."""
-    load_weights(model)
+    saving.load_weights(model)
     running = Subject(subject.args, may_be_unreadable=True)
     running.model = Model(subject.model.label, onnx_ir.to_proto(model), None)
     running.inputs.are_polygraphys = not running.inputs.data

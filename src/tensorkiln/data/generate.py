@@ -30,7 +30,7 @@ def bounds_of(spec: TensorSpec) -> tuple[tuple[int, ...], ...]:
 def sizes_to_check(signature: Signature) -> list[dict[str, int]]:
     """Each profile's opt, min and max; and two valid sizes above 1 for each dimension that is unbounded."""
     found = []
-    for specs, turn in itertools.product(signature.profiles or [signature.inputs], range(3)):
+    for specs, turn in itertools.product(signature.every_profile, range(3)):
         own = _sizes_for_turn(Signature(specs, (), signature.requirements), turn)
         if (sizes := signature.bind([dims.resolve_shape(spec.shape, own) for spec in specs])) not in found:
             found.append(sizes)

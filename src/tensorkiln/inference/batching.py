@@ -61,7 +61,7 @@ def _proven(engine: Engine) -> Batching:
     try:
         found = [
             output_axes(import_model(model, [profile], blueprint.refittable))
-            for profile, specs in zip(profiles or [{}], signature.profiles or [signature.inputs], strict=True)
+            for profile, specs in zip(profiles or [{}], signature.every_profile, strict=True)
             if any(spec.shape[:1] != (1,) for spec in specs)
         ]
     except Unproven as obstacle:
@@ -74,7 +74,7 @@ def _proven(engine: Engine) -> Batching:
 def batch_sizes(signature: Signature, shapes: Sequence[tuple[int, ...]], wanted: int | None) -> list[range]:
     """For rows of these shapes, the sizes of batch that each profile should be given, if it covers them."""
     found = []
-    for specs in signature.profiles or [signature.inputs]:
+    for specs in signature.every_profile:
         limits = [[dims.bounds(dim) for dim in spec.shape] for spec in specs]
         if all(
             low <= size <= high

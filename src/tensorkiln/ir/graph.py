@@ -113,6 +113,11 @@ def is_parameter(value: Value) -> bool:
     return value.number is not None or unbroadcast(value).static
 
 
+def is_by_channel(x: Value) -> bool:
+    """Whether it is a parameter that varies only along the last axis."""
+    return is_parameter(x) and all(size == 1 for size in unbroadcast(x).shape[:-1])
+
+
 def is_depthwise(value: Value) -> bool:
     return isinstance(value.op, Conv) and value.op.groups > 1 and value.inputs[1].shape[-1] == 1
 

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import Builder
-from tensorkiln.ir.graph import Value, is_parameter, unbroadcast
+from tensorkiln.ir.graph import Value, is_by_channel
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import rounded_to_bits
 from tensorkiln.ir.types import F16, F32, I8, I32, LARGEST_FP16, SMALLEST_FP16, U8, Array, DType
@@ -33,11 +33,6 @@ def table(g: Builder, numbers: Array | Sequence[float] | float, dtype: DType = F
         f"{p.CALIBRATED}{hashlib.blake2b(array.tobytes() + dtype.str.encode(), digest_size=12).hexdigest()}"
     )
     return g.add(p.Weight(name, array), [], dtype, array.shape)
-
-
-def is_by_channel(x: Value) -> bool:
-    """Whether it is a parameter that varies only along the last axis."""
-    return is_parameter(x) and all(size == 1 for size in unbroadcast(x).shape[:-1])
 
 
 def _is_max_pool(value: Value) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.graph import Graph, Value, groups_of, is_parameter, nodes_of
+from tensorkiln.ir.graph import Graph, Value, groups_of, is_by_channel, is_parameter, nodes_of
 from tensorkiln.ir.types import F32, I32, LARGEST_FP16, PRECISIONS
 from tensorkiln.passes import forms
 from tensorkiln.passes.forms import Form, Rounded, Scaled
@@ -54,7 +54,7 @@ def join_shifts(g: Rewriter, value: Value) -> Value | None:
     """fma(x, s, b) + c = fma(x, s, b + c), for constant b and c."""
     for y, shift in (value.inputs, value.inputs[::-1]):
         is_free = y.fn == "fma" and not g.shared(y) and is_parameter(y.inputs[2])
-        if is_free and forms.is_by_channel(shift):
+        if is_free and is_by_channel(shift):
             return g.like(y, *y.inputs[:2], y.inputs[2] + shift)
     return None
 

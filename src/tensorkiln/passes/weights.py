@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from tensorkiln.ir import primitives as p
-from tensorkiln.ir.graph import Graph, Value, ancestry, is_parameter, nodes_of, unbroadcast
+from tensorkiln.ir.graph import Graph, Value, ancestry, is_by_channel, is_parameter, nodes_of, unbroadcast
 from tensorkiln.ir.types import is_float
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 from tensorkiln.passes.simplify import RULES
@@ -120,9 +120,7 @@ class _SiblingMerger(Rewriter):
 
 def _bias(user: Value, product: Value) -> Value | None:
     others = [x for x in user.inputs if x is not product]
-    if user.fn != "add" or not others or not is_parameter(others[0]):
-        return None
-    return others[0] if all(size == 1 for size in unbroadcast(others[0]).shape[:-1]) else None
+    return others[0] if user.fn == "add" and others and is_by_channel(others[0]) else None
 
 
 def _is_used_as_it_is(graph: Graph, value: Value) -> bool:

@@ -210,10 +210,8 @@ class _Task:
         )
         decay = self._apply(_exp_of_negative, f.b.fsub(old_peak, shift))
         f.store(decay, self._cell(self.decays, 0, v))
-        total, exp = (
-            Variable(f, self._filled(0)),
-            functools.partial(_exp_of_negative, rough=stage.v.dtype == BF16),
-        )
+        total = Variable(f, self._filled(0))
+        exp = functools.partial(_exp_of_negative, rough=stage.v.dtype == BF16)
         if self.per_word > 1:
             with f.b.if_then((count % 2).compare(">", 0)):
                 f.store(self._filled(-math.inf), self._cell(self.scores, count, v))

@@ -183,7 +183,7 @@ class LlvmSpeller(Speller[V]):
 
     def load(self, node: Expr) -> V:
         f, valid, offset = self.f, self.holds(node.indices[1:]), node.indices[0]
-        if valid is not None and dims.at_most(0, offset) and dims.at_most(offset + 1, node.data.size):
+        if valid is not None and dims.in_range(offset, node.data.size):
             # It is safe to read anyway, so it needs no mask, and may be read once for a whole loop.
             return f.select(valid, self(expr.load(node.data, offset)), self(expr.const(0, node.dtype)))
         pointer, width = self._access(node.data, offset, spread=valid is not None and width_of(valid) > 0)
