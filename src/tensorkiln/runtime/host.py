@@ -16,6 +16,7 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 #: Best first.
 _REQUIRED = {
+    "amx": (*_AVX512, "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"),
     "avx512bf16": (*_AVX512, "avx512vnni", "avx512bf16"),
     "avx512vnni": (*_AVX512, "avx512vnni"),
     "avx512": _AVX512,
@@ -26,6 +27,8 @@ _REQUIRED = {
 }
 #: The key under which Linux tells what an Arm CPU has, and the bit for the dot products.
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+#: The system call, its request for a part of the processor's state, and the part that is AMX's tiles.
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 @cache
@@ -37,12 +40,25 @@ def _features() -> frozenset[str]:
     return frozenset(name for name, is_present in binding.get_host_cpu_features().items() if is_present)
 
 
+@cache
+def _may_use_tiles() -> bool:
+    """Linux ends a process that uses them without asking. Its answer holds for every thread, and after a fork.
+
+    It refuses before 5.16, and if some thread's stack for signals is too small to hold them.
+    """
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return bool(ctypes.CDLL(None).syscall(*request) == 0)
+
+
 def missing_features(isa: str) -> list[str]:
     """TENSORKILN_MAX_ISA names an instruction set beyond which this CPU is taken to have nothing."""
     if (limit := os.environ.get("TENSORKILN_MAX_ISA")) and limit not in _REQUIRED:
         raise Error(f"TENSORKILN_MAX_ISA must be one of {', '.join(_REQUIRED)}, not {limit!r}")
     usable = _features().intersection(_REQUIRED[limit]) if limit else _features()
-    return [feature for feature in _REQUIRED.get(isa, (isa,)) if feature not in usable]
+    missing = [feature for feature in _REQUIRED.get(isa, (isa,)) if feature not in usable]
+    if isa == "amx" and not missing and not _may_use_tiles():
+        return ["the system's permission to use AMX"]
+    return missing
 
 
 def best_isa() -> str:

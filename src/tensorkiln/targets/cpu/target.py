@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import llvmlite
@@ -19,8 +21,9 @@ from tensorkiln.ir.types import F32, I8, U8
 from tensorkiln.runtime import host
 from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Candidate, Launch, defer_epilogue, source_digest, tabulate
-from tensorkiln.targets.cpu import thin
+from tensorkiln.targets.cpu import thin, tiles
 from tensorkiln.targets.cpu.abreast import Abreast
+from tensorkiln.targets.cpu.amx import Amx
 from tensorkiln.targets.cpu.attention import Blocked
 from tensorkiln.targets.cpu.contraction import Tiled, in_whole_words
 from tensorkiln.targets.cpu.dots import dot_for
@@ -61,8 +64,8 @@ class Cpu:
     def abilities(self) -> Abilities:
         # Without instructions for them, 16-bit types are only rounded, as a GPU would round them.
         speeds = {
-            "int8": 4 if self.isa.vnni or self.isa.sdot else 1.3,
-            "bf16": 2 if self.isa.bf16 else 0.9,
+            "int8": 16 if self.isa.amx else 4 if self.isa.vnni or self.isa.sdot else 1.3,
+            "bf16": 8 if self.isa.amx else 2 if self.isa.bf16 else 0.9,
             "fp16": 0.9,
             "fp32": 1,
         }
@@ -70,12 +73,15 @@ class Cpu:
             speeds, frozenset(["bf16", "fp16", "fp32"]), I8 if self.isa.sdot else U8, 1, rows_are_cheap=True
         )
 
+    @cached_property
+    def threads(self) -> int:
+        """How many the candidates are cut for, and timed on."""
+        return host.thread_count()
+
     @property
     def device(self) -> str | None:
         return (
-            None
-            if host.missing_features(self.isa.name)
-            else f"{binding.get_host_cpu_name()} x{host.thread_count()}"
+            None if host.missing_features(self.isa.name) else f"{binding.get_host_cpu_name()} x{self.threads}"
         )
 
     @property
@@ -132,9 +138,10 @@ class Cpu:
         # It wins only on some CPUs, and only this machine's assembler is there to read its instruction.
         if not host.missing_features(self.isa.name) and (wide or not shortcuts):
             shortcuts += Paired.candidates(stage, self.isa, sizes, wide)
-        tactics: list[Tiled | Winograd | Paired] = [likeliest, *shortcuts]
+        on_tiles = list(Amx.candidates(stage, self.isa, dot, sizes, wide, self.threads))
+        tactics: list[Amx | Tiled | Winograd | Paired] = [*on_tiles[:1], likeliest, *on_tiles[1:], *shortcuts]
         # A shortcut gains more than another tile would, and takes as long to compile as two.
-        tactics += others if wide or not shortcuts else []
+        tactics += others if wide or not (shortcuts or on_tiles) else []
         packed = ((tactic, *tactic.pack(stage)) for tactic in tactics)
         return [
             (*self._before([*copies, *padding, *packing], sizes), Launch(product, tactic))
@@ -191,7 +198,10 @@ def _emit_kernel(module: V, name: str, launch: Launch) -> None:
     points: dict[Atom, Int] = {
         s: f.integer(size) for s, size in zip(stage.symbols, arguments[len(stage.buffers) :])
     }
-    with f.loop(f.integer(first), f.integer(end)) as task:
+    with (
+        tiles.configured(f) if isinstance(tactic, Amx) else nullcontext(),
+        f.loop(f.integer(first), f.integer(end)) as task,
+    ):
         tactic.emit(stage, LlvmSpeller(f, pointers, points), task)
     f.b.ret_void()
 
