@@ -290,3 +290,20 @@ def test_attention_at_any_length(depth, width, isa, precision, dot, tolerance):
     for m, n in [(1, 1), (70, 97), (33, 192), (70, 4301)]:
         feeds = random_feeds(proto, m=m, n=n)
         assert_close(engine.run(feeds), truth(proto, feeds), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "proto"),
+    [
+        ("Tiled", product(196, (192, 64))),
+        ("Tiled", product(1, (64, 1000))),
+        ("Paired", product(196, (192, 64))),
+        ("Winograd", conv("1, 16, 56, 56", (64, 16, 3, 3))),
+    ],
+    ids=range(4),
+)
+def test_small_products_are_cut_for_many_threads(tactic, proto, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_THREADS", "16")
+    feeds, engine = random_feeds(proto), forced(proto, tactic, optimization_level=0)
+    assert all(step.tasks >= 11 for step in engine.program.plan.steps if tactic in step.tactic)
+    assert_close(engine.run(feeds), truth(proto, feeds))

@@ -55,8 +55,8 @@ class _Job:
             work = dims.resolve(step.work, sizes)
             self.work += work
             chunks = work // _SMALLEST_CHUNK + 1
-            # Three chunks would leave one of two threads waiting for a third of the time.
-            chunks += -chunks % self.pool.threads * (chunks > self.pool.threads)
+            # Three chunks would leave one of two threads waiting for a third of the time, and most of 16 for all of it.
+            chunks += -chunks % self.pool.threads * (chunks > 2)
             chunks = min(tasks, chunks, _CHUNKS_PER_THREAD * self.pool.threads)
             rows.append((owner.functions[step.code], 8 * len(words), tasks, chunks, work // max(chunks, 1)))
             for block in step.reads + step.writes:

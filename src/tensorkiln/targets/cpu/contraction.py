@@ -16,7 +16,15 @@ from tensorkiln.targets.cpu.dots import Dot
 from tensorkiln.targets.cpu.emit import FLOAT, Int, V
 from tensorkiln.targets.cpu.isa import Isa
 from tensorkiln.targets.cpu.microkernel import Tile
-from tensorkiln.targets.cpu.panels import finish, pack, per_word, prefetcher, ranked
+from tensorkiln.targets.cpu.panels import (
+    FEW_THREADS,
+    enough_blocks,
+    finish,
+    pack,
+    per_word,
+    prefetcher,
+    ranked,
+)
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 
 #: The most rows whose sums a task keeps on its stack.
@@ -61,7 +69,9 @@ class Tiled:
     brief: bool = False
 
     @classmethod
-    def candidates(cls, stage: Contraction, isa: Isa, dot: Dot, sizes: Sizes, wide: bool) -> Iterator[Tiled]:
+    def candidates(
+        cls, stage: Contraction, isa: Isa, dot: Dot, sizes: Sizes, wide: bool, threads: int
+    ) -> Iterator[Tiled]:
         batch, m, n, taps, k = (
             max(dims.resolve(axis.extent, sizes), 1) for axis in (*stage.axes, stage.tap, stage.k)
         )
@@ -73,13 +83,18 @@ class Tiled:
         is_brief = isinstance(lines, int) and lines <= _BRIEF and len(stage.untapped.nodes) <= _SHORT_EPILOGUE
         likely = [pair for pair in costs if pair[0] <= 1.1 * costs[0][0]][:3]
         for _, (rows, vectors) in costs[:5] if wide else likely:
+            # One row takes as long as its weights take to arrive, which is least if every thread fetches some.
+            while (
+                rows == 1 and vectors > 2 and threads > max(batch * n // (vectors * isa.lanes), FEW_THREADS)
+            ):
+                vectors //= 2
             panels, row_tiles = batch * -(-n // (vectors * isa.lanes)), -(-m // rows)
             # Rows are shared out evenly, in blocks whose activations fit the second-level cache.
             tallest = min(_TALLEST_BLOCK, max(2**17 // k, 128)) // rows
             blocks = max(-(-row_tiles // tallest), min(-(-_ENOUGH_TASKS // panels), row_tiles // 4))
             # In two bands, each of two threads has the rows that it had in the step before.
             halves = 2 if m >= _FEWEST_HALVED else 1
-            blocks += -blocks % halves
+            blocks = enough_blocks(row_tiles, blocks + -blocks % halves, panels, threads, halves)
             bands = [blocks // halves, 1] if taps * n > m else [1, blocks // halves]
             for band in dict.fromkeys([*bands, blocks] if wide else bands[:1]):
                 yield cls(rows, vectors, isa.lanes, -(-row_tiles // blocks), 768, band, dot, is_brief)

@@ -150,7 +150,9 @@ def _work(module: V) -> V:
                 )
             count = f.integer(finished.get())
             with f.b.if_then(count.compare(">", 0)):
-                stop_looking_if((f.update("add", done, 0, count) + count).compare("==", chunks))
+                f.update("add", done, 0, count)
+            # A look at each other cursor is a miss in the cache, and the next step may have begun meanwhile.
+            stop_looking_if(f.read(done).compare("==", chunks))
             visited.set(f.b.add(visited.get(), I64(1)))
             stop_looking_if(f.integer(visited.get()).compare("==", me + threads))
         f.wait_for(done, 0, chunks)

@@ -79,7 +79,9 @@ class Paired:
     triples: int
 
     @classmethod
-    def candidates(cls, stage: Contraction, isa: Isa, sizes: Sizes, wide: bool) -> Iterator[Paired]:
+    def candidates(
+        cls, stage: Contraction, isa: Isa, sizes: Sizes, wide: bool, threads: int
+    ) -> Iterator[Paired]:
         batch, m, n = stage.axes
         if stage.a.dtype != F32 or not is_static(stage.b, [batch, n, stage.tap, stage.k]):
             return
@@ -98,7 +100,8 @@ class Paired:
                 # With two blocks or more, two threads do not scale the same rows.
                 row_tiles = -(-height // rows)
                 tallest = min(tallest, max(-(-row_tiles // 2), _SHORTEST_BLOCK // rows))
-                yield replace(tactic, tiles=panels.even_share(row_tiles, tallest))
+                across = dims.resolve(batch.extent) * -(-width // tactic.columns)
+                yield replace(tactic, tiles=panels.even_share(row_tiles, tallest, across, threads))
 
     @property
     def columns(self) -> int:

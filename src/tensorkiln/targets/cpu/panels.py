@@ -13,6 +13,11 @@ from tensorkiln.targets.base import guarded, tabulate
 from tensorkiln.targets.cpu.emit import I8, Function, Int, Integer, V, element_type
 from tensorkiln.targets.cpu.spelling import LlvmSpeller
 
+#: Tactics cut their rows to suit this many threads, and cut them further where there are more.
+FEW_THREADS = 2
+#: Another pass over a panel of weights costs about as much as this many register tiles.
+_COST_OF_A_BLOCK = 0.25
+
 
 def per_word(stage: Contraction) -> int:
     return 4 // stage.a.dtype.itemsize
@@ -31,10 +36,21 @@ def ranked(
     return sorted((cost(*tile), tile) for tile in tiles)
 
 
-def even_share(count: int, most: int) -> int:
-    """The size of blocks of at most `most`. If there are several, their number is even, to suit two threads."""
+def enough_blocks(count: int, blocks: int, panels: int, threads: int, step: int = 1) -> int:
+    """For `count` tiles: `blocks`, or so many `step`s more that the busiest thread finishes soonest."""
+    if threads <= FEW_THREADS:
+        return blocks
+
+    def longest(number: int) -> float:
+        return -(-number * panels // threads) * (-(-count // number) + _COST_OF_A_BLOCK)
+
+    return min(range(blocks, blocks + 2 * threads, step), key=longest)
+
+
+def even_share(count: int, most: int, panels: int, threads: int) -> int:
+    """The size of blocks of at most `most` tiles, whose tasks for so many `panels` go evenly among the threads."""
     blocks = -(-count // most)
-    return -(-count // (blocks + blocks % 2 * (blocks > 1)))
+    return -(-count // enough_blocks(count, blocks + blocks % 2 * (blocks > 1), panels, threads))
 
 
 def pack(stage: Contraction, columns: int) -> tuple[Loops, Contraction]:

@@ -133,11 +133,13 @@ class Cpu:
         if not (dot := dot_for(stage.a.dtype, self.isa)):
             return self.candidates(stage.as_loops(), sizes)
         padding, stage = in_whole_words(stage)
-        likeliest, *others = Tiled.candidates(stage, self.isa, dot, sizes, wide)
-        shortcuts: list[Winograd | Paired] = list(Winograd.candidates(stage, self.isa, sizes, wide))
+        likeliest, *others = Tiled.candidates(stage, self.isa, dot, sizes, wide, self.threads)
+        shortcuts: list[Winograd | Paired] = list(
+            Winograd.candidates(stage, self.isa, sizes, wide, self.threads)
+        )
         # It wins only on some CPUs, and only this machine's assembler is there to read its instruction.
         if not host.missing_features(self.isa.name) and (wide or not shortcuts):
-            shortcuts += Paired.candidates(stage, self.isa, sizes, wide)
+            shortcuts += Paired.candidates(stage, self.isa, sizes, wide, self.threads)
         on_tiles = list(Amx.candidates(stage, self.isa, dot, sizes, wide, self.threads))
         tactics: list[Amx | Tiled | Winograd | Paired] = [*on_tiles[:1], likeliest, *on_tiles[1:], *shortcuts]
         # A shortcut gains more than another tile would, and takes as long to compile as two.

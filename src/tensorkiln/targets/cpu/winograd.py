@@ -79,7 +79,9 @@ class Winograd:
     tiles: int
 
     @classmethod
-    def candidates(cls, stage: Contraction, isa: Isa, sizes: Sizes, wide: bool) -> Iterator[Winograd]:
+    def candidates(
+        cls, stage: Contraction, isa: Isa, sizes: Sizes, wide: bool, threads: int
+    ) -> Iterator[Winograd]:
         batch, _, n = stage.axes
         if not stage.images or stage.dtype != F32 or not is_static(stage.b, [batch, n, stage.tap, stage.k]):
             return
@@ -92,9 +94,9 @@ class Winograd:
                 min(max(_CACHED_WORDS // words, _SHORTEST_BLOCK), workspace.CAPACITY // words - 1) // rows
             )
             if patches >= _FEWEST_PATCHES and tallest:
-                found.append(
-                    cls(side, rows, vectors, isa.lanes, panels.even_share(-(-patches // rows), tallest))
-                )
+                across = dims.resolve(batch.extent) * -(-width // (vectors * isa.lanes))
+                tiles = panels.even_share(-(-patches // rows), tallest, across, threads)
+                found.append(cls(side, rows, vectors, isa.lanes, tiles))
         yield from found[: 2 if wide else 1]
 
     @staticmethod
