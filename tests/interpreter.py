@@ -131,6 +131,13 @@ def _prepare():
 
     kernels.flushed_exp2 = functools.partial(elementwise, np.exp2)
 
+    def raise_flag(flag, values, limit, on_nan, warps):
+        sizes = np.abs(values.handle.data)
+        if (~(sizes <= limit) if on_nan else sizes > limit).any():
+            tl.store(flag, 1)
+
+    kernels.raise_flag = raise_flag
+
     # Its scalars are arrays of one element, which NumPy 2.4 refuses to use as loop bounds.
     patch_tensor = interpreter._patch_lang_tensor
 

@@ -9,15 +9,18 @@ from support import error_of, graph_of, model, random_feeds
 import tensorkiln as tk
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
+from tensorkiln.ir.stage import Attention, Contraction
+from tensorkiln.targets.base import Launch
+from tensorkiln.targets.cuda.attention import Spread
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.streaming import Streamed
 from tensorkiln.targets.cuda.target import Cuda
 
 # Every size is ragged, and the result is read twice, by a product and by a sum.
 MLP = model(
-    """(float[n,r,72] x) => (float[n,r,200] y) {
+    """(float[n,r,80] x) => (float[n,r,200] y) {
     a = MatMul(x, u) b = Add(a, c) h = Relu(b) d = MatMul(h, v) y = Add(d, h) }""",
-    u=(72, 200),
+    u=(80, 200),
     c=(200,),
     v=(200, 200),
 )
@@ -46,17 +49,16 @@ class OneTile(Cuda):
     tile: tuple = ()
 
     def candidates(self, stage, sizes, wide=False):
-        field = super().candidates(stage, sizes, wide)
-        products = (
-            each for each in field if isinstance(each[-1].tactic, Streamed) and each[-1].tactic.parts == 1
-        )
-        if not (chosen := next(products, None)):
-            return field[:1]
-        *before, product = chosen
+        if not isinstance(stage, Contraction):
+            return super().candidates(stage, sizes, wide)[:1]
         (m, n, warps, *stages, blocks), k = self.tile, 64 // stage.a.dtype.itemsize
         steps = stage.tap.extent * -(-stage.k.extent // k)
         rings = [each if blocks and each else min(each or steps, steps) for each in stages]
-        return [(*before, replace(product, tactic=Streamed(m, n, k, 1, warps, *rings, blocks)))]
+        tile = Streamed(m, n, k, 1, warps, *rings, blocks, self.patch(stage, m))
+        return self._products(stage, tile if tile.can_copy(stage) else replace(tile, patch=()), sizes)[:1]
+
+    def patch(self, stage, rows):
+        return (2, rows // 16, 7) if stage.tap.extent > 1 else (rows,)
 
 
 def built(proto, tile, precision, device=None):
@@ -65,6 +67,61 @@ def built(proto, tile, precision, device=None):
     return Build(
         graph_of(proto), target, BuildConfig.parse(None, precision, None, max_error=1.0), data
     ).engine
+
+
+@dataclass(frozen=True)
+class OneAttention(Cuda):
+    tactic: Spread = None
+
+    def candidates(self, stage, sizes, wide=False):
+        if isinstance(stage, Attention):
+            return [(Launch(stage, self.tactic),)]
+        return super().candidates(stage, sizes, wide)[:1]
+
+
+def attending(tactic, depth, precision, device=None):
+    proto = model(
+        f"""(float[n,3,r,{depth}] q, float[n,3,s,{depth}] k, float[n,3,s,{depth}] v, float[n,1,1,s] mask)
+        => (float[n,3,r,{depth}] y) {{
+        t = Transpose<perm=[0,1,3,2]>(k) a = MatMul(q, t) b = Add(a, mask) p = Softmax(b) y = MatMul(p, v) }}"""
+    )
+    target = OneAttention(Hardware(90, 227 * 1024, 132), device, tactic)
+    return proto, Build(graph_of(proto), target, BuildConfig.parse(None, precision, None)).engine
+
+
+attentions = pytest.mark.parametrize(
+    ("tactic", "depth", "precision"),
+    [
+        (Spread(16, 128, 4), 64, "fp16"),
+        (Spread(32, 256, 4), 24, "fp16"),
+        (Spread(16, 32, 2), 16, "fp16"),
+        (Spread(64, 64, 2), 128, "bf16"),
+        (Spread(16, 128, 8), 80, "fp16"),
+    ],
+)
+
+
+@pytest.fixture
+def hopper():
+    if (present := Cuda.named(None)).gpu.capability != 90:
+        pytest.skip("needs Hopper")
+    return present.device
+
+
+@pytest.mark.slow
+@attentions
+def test_attention_compiles(tactic, depth, precision):
+    assert attending(tactic, depth, precision)[1].program.plan.steps[-1].tactic == repr(tactic)
+
+
+@pytest.mark.device
+@attentions
+def test_attention_is_right_at_any_length(tactic, depth, precision, hopper):
+    proto, engine = attending(tactic, depth, precision, hopper)
+    for n, r, s in ((1, 1, 1), (2, 45, 128), (3, 17, 300), (1, 70, 700)):
+        feeds = random_feeds(proto, n=n, r=r, s=s)
+        feeds["mask"][..., : s // 2] = -np.inf
+        assert error_of(engine, proto, feeds) < {"fp16": 5e-3, "bf16": 3e-2}[precision]
 
 
 @pytest.mark.slow
@@ -81,10 +138,9 @@ def test_each_kind_of_tile_compiles(tile):
     [(MLP, "fp16", 2e-3), (CNN, "bf16", 1e-2), (MLP, "int8", 4e-2)],
     ids=["fp16", "bf16", "int8"],
 )
-def test_each_kind_of_tile_is_right_whatever_its_memory_held(proto, precision, limit, tile):
-    if (present := Cuda.named(None)).gpu.capability != 90:
-        pytest.skip("needs Hopper")
-    engine = built(proto, tile, precision, present.device)
+def test_each_kind_of_tile_is_right_whatever_its_memory_held(proto, precision, limit, tile, hopper):
+    """Threads copy the activations of the first convolution, and of rows of 200 bytes. The rest are boxes."""
+    engine = built(proto, tile, precision, hopper)
     assert any(
         step.tactic.startswith("Streamed") and step.precision.startswith(precision)
         for step in engine.program.plan.steps

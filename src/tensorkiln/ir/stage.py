@@ -151,7 +151,7 @@ class Contraction(Stage):
     """A matrix product or a convolution: the sum over (tap, k) of a * b, for axes (batch, m, n).
 
     `a` does not depend on n, nor `b` on m. The guards of `a` do not depend on k. Stores may reduce over n.
-    For a 3x3 convolution with steps of 1, `images` are the count, height and width that m runs over.
+    For a convolution, `images` are the count and the sides that m runs over. One that `is_3x3` has steps of 1.
     """
 
     tap: Axis
@@ -161,6 +161,7 @@ class Contraction(Stage):
     dtype: DType
     tf32: bool = False
     images: tuple[Dim, ...] = ()
+    is_3x3: bool = False
 
     @property
     def reduces_rows(self) -> bool:

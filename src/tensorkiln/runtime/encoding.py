@@ -11,7 +11,7 @@ from tensorkiln.ir import dims, flow, types
 from tensorkiln.ir.signature import IndexCheck, Requirement, Signature, TensorSpec
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime.blueprint import Blueprint, WeightSpec
-from tensorkiln.runtime.plan import Block, Code, Plan, Segment, Step, aligned
+from tensorkiln.runtime.plan import Block, Code, Plan, Segment, Step, TensorMap, aligned
 
 _RECORDS = {
     kind.__name__: kind
@@ -23,6 +23,7 @@ _RECORDS = {
             Segment,
             Block,
             Step,
+            TensorMap,
             Code,
             Signature,
             TensorSpec,

@@ -55,8 +55,24 @@ class Code:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """How a GPU's copy engine sees the block that a step `read`s at this position, innermost side first.
+
+    `offset` and `strides` are in bytes, and the first stride is the size of an element. A copy spans a `box`, of
+    which it takes every so many `steps`.
+    """
+
+    read: int
+    offset: Dim
+    extents: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    box: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Step:
-    """One launch: its arguments are the addresses of `reads`, those of `writes`, then `symbols`.
+    """One launch: its arguments are its `maps`, the addresses of `reads`, those of `writes`, then `symbols`.
 
     A step depends on the earlier ones that touch a block which either of them writes. `tasks` is the number
     of independent pieces of work, and `work` a rough count of the operations in all of them. `why` says what
@@ -79,6 +95,7 @@ class Step:
     outputs: tuple[TensorSpec, ...] = ()
     pacing: int = 0
     weights: int | None = None
+    maps: tuple[TensorMap, ...] = ()
 
     @property
     def label(self) -> str:

@@ -290,8 +290,8 @@ class _Scheduler:
         split = len(taps) - (in_line and stride(a.indices[0], k) == (k.extent != 1))
         roles = [[part], group.axes[:-1], [n], taps[:split], [*taps[split:], k]]
         stage = self._contraction(group, elements, a, b, roles, channel)
-        is_plain = op.window.size == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
-        return replace(stage, images=group.anchor.shape[:-1]) if is_plain else stage
+        is_3x3 = op.window.size == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+        return replace(stage, images=group.anchor.shape[:-1], is_3x3=is_3x3)
 
     def _contraction(
         self,

@@ -53,7 +53,7 @@ _LOG2_NORMAL_TAIL = (
     *(-0.99999964, -1.1511226, -0.45907304, -0.05288604, 0.007598392),
     *(-0.00052258983, -3.7116002e-05, 1.0283828e-05, -5.9017435e-07),
 )
-
+_ROUGH_LOG2_NORMAL_TAIL = (-1.0000269, -1.1502693, -0.46296564, -0.047177933, 0.004456235)
 
 #: The normal tail is also fitted in pieces of this length, around its multiples. The last piece is zero.
 _PIECE, PIECES = 0.375, 16
@@ -154,6 +154,12 @@ def gelu(x: Expr, exp2: Callable[[Expr], Expr] = exp2_of_moderate) -> Expr:
     beyond = a > 6.0
     a = beyond.select(0.0, a)
     return (-a).apply("fma", exp2(_polynomial(_LOG2_NORMAL_TAIL, a)), x.apply("max", 0.0))
+
+
+def rough_gelu(x: Expr) -> Expr:
+    """Off by at most 1e-5 * |x|, a fiftieth of the rounding to float16. It needs an instruction for exp2."""
+    a = abs(x).apply("min", 6.0)
+    return (-a).apply("fma", _polynomial(_ROUGH_LOG2_NORMAL_TAIL, a).apply("exp2"), x.apply("max", 0.0))
 
 
 @cache

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tensorkiln.config import Abilities
 from tensorkiln.files import digest
@@ -15,7 +15,7 @@ from tensorkiln.ir.dims import Axis, Dim, Sizes
 from tensorkiln.ir.expr import Buffer, Expr, Substitution
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, result
 from tensorkiln.ir.types import DType
-from tensorkiln.runtime.plan import Code, Pacing
+from tensorkiln.runtime.plan import Code, Pacing, TensorMap
 
 
 class Tactic(Protocol):
@@ -23,6 +23,11 @@ class Tactic(Protocol):
 
     def tasks(self, stage: Any) -> Dim:
         """The number of independent pieces that the work is cut into."""
+
+
+@runtime_checkable
+class _Mapping(Protocol):
+    def maps(self, stage: Any) -> tuple[TensorMap, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Launch:
     @property
     def static(self) -> bool:
         return self.stage.writes[0].static
+
+    @cached_property
+    def maps(self) -> tuple[TensorMap, ...]:
+        return self.tactic.maps(self.stage) if isinstance(self.tactic, _Mapping) else ()
 
     @property
     def weights(self) -> Buffer | None:

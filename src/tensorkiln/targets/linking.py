@@ -166,6 +166,7 @@ class Linker:
                 why=use.kernel.why,
                 pacing=int(launch.pacing),
                 weights=blocks[launch.stage.buffers.index(launch.weights)] if launch.weights else None,
+                maps=launch.maps,
                 inputs=_described(use.tensors[: len(launch.stage.reads)]),
                 outputs=_described(use.tensors[len(launch.stage.reads) :]),
             )

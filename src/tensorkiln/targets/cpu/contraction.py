@@ -46,7 +46,7 @@ def in_whole_words(stage: Contraction) -> tuple[list[Loops], Contraction]:
     k = Axis(old.name, dims.ceildiv(old.extent, size) * size)
     a, b = (guarded(Substitution({old: k.dim})(x), old.extent - 1 - k.dim) for x in (stage.a, stage.b))
     copy, load = tabulate(stage, a, [*stage.axes[:2], stage.tap, k])
-    return [copy], replace(stage, k=k, a=load, b=b, images=())
+    return [copy], replace(stage, k=k, a=load, b=b, is_3x3=False)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Winograd:
         cls, stage: Contraction, isa: Isa, sizes: Sizes, wide: bool, threads: int
     ) -> Iterator[Winograd]:
         batch, _, n = stage.axes
-        if not stage.images or stage.dtype != F32 or not is_static(stage.b, [batch, n, stage.tap, stage.k]):
+        if not stage.is_3x3 or stage.dtype != F32 or not is_static(stage.b, [batch, n, stage.tap, stage.k]):
             return
         width, channels, found = dims.resolve(n.extent), _channels(stage), []
         for side in _POINTS if min(width, channels) >= _FEWEST_CHANNELS else ():

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tensorkiln.ir import dims, expr
+from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim, Sizes
-from tensorkiln.ir.expr import Expr, Substitution
+from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.stage import Attention
-from tensorkiln.ir.types import F32
+from tensorkiln.ir.types import F16, F32
+from tensorkiln.runtime.plan import TensorMap
+from tensorkiln.targets.cuda.boxes import Box, box_of
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.tactic import Hooks, loads_in, power_of_two, precision_of
 
 
-def _without_division(score: Expr) -> Expr:
-    """By a constant. Its reciprocal is off by a rounding in float32, which is nothing beside 16-bit operands."""
-    change = Substitution()
-    for node in expr.walk([score]):
-        if (
-            node.op == "div"
-            and node.dtype == F32
-            and node.args[1].op == "const"
-            and 1e-30 < abs(node.args[1].data) < 1e30
-        ):
-            change.nodes[node] = change(node.args[0]) * (1 / node.args[1].data)
-    return change(score)
+def _widths(stage: Attention) -> list[int]:
+    """Of the blocks that hold a query and a value."""
+    return [max(power_of_two(dims.resolve(axis.extent)), 16) for axis in (stage.depth, stage.axes[2])]
+
+
+def _hooks(stage: Attention, queries: int, keys: int, warps: int) -> Hooks:
+    """All but those that fetch the operands."""
+    (head, m, e), key, (depth, width) = stage.axes, stage.key, _widths(stage)
+    hooks = Hooks(stage, {m: queries, key: keys, stage.depth: depth, e: width})
+    hooks.sizes(dims.ceildiv(m.extent, queries), key.extent)
+    masks = hooks.preload("masks", [head, m, key], loads_in([stage.score]))
+    scope = hooks.add("SCORE", [head, m, key], "result", "masks")
+    scope.known |= masks
+    score, real = scope(stage.score), scope.in_range([key])
+    scope.hook.write(f'return tl.where({real[0]}, {score}, float("-inf"))' if real else f"return {score}")
+    hooks.stores(stage.axes, loads_early=queries * width <= 1024 * warps)
+    return hooks
 
 
 @dataclass(frozen=True)
@@ -63,27 +71,71 @@ class Flash:
         return stage.axes[0].extent * dims.ceildiv(stage.axes[1].extent, self.queries)
 
     def source(self, stage: Attention, gpu: Hardware) -> Source:
-        (head, m, e), key, d = stage.axes, stage.key, stage.depth
-        depth, width = (max(power_of_two(dims.resolve(axis.extent)), 16) for axis in (d, e))
-        if stage.q.dtype != F32:
-            stage = replace(stage, score=_without_division(stage.score))
-        hooks = Hooks(stage, {m: self.queries, key: self.keys, d: depth, e: width})
-        hooks.sizes(dims.ceildiv(m.extent, self.queries), key.extent)
+        (head, m, e), key, d, (depth, width) = stage.axes, stage.key, stage.depth, _widths(stage)
+        hooks = _hooks(stage, self.queries, self.keys, self.warps)
         hooks.operand("LOAD_Q", [head, m, d], stage.q)
         hooks.operand("LOAD_K", [head, d, key], stage.k)
         hooks.operand("LOAD_V", [head, key, e], stage.v)
-        masks = hooks.preload("masks", [head, m, key], loads_in([stage.score]))
-        scope = hooks.add("SCORE", [head, m, key], "result", "masks")
-        scope.known |= masks
-        score, real = scope(stage.score), scope.in_range([key])
-        scope.hook.write(f'return tl.where({real[0]}, {score}, float("-inf"))' if real else f"return {score}")
-        hooks.stores(stage.axes, loads_early=self.queries * width <= 1024 * self.warps)
-        options = {
-            "depth": depth,
-            "width": width,
-            "zero_nan": stage.zero_nan,
-            "precision": precision_of(stage),
-        }
+        options = {"depth": depth, "width": width, "zero_nan": stage.zero_nan, "precision": precision_of(stage)}
         return hooks.source(
             "kernels.attention", self.warps, self.stages, None, overlaps=gpu.overlaps, **options, **vars(self)
+        )
+
+
+@dataclass(frozen=True)
+class Spread:
+    """For few queries on Hopper: a warp has 16 of them, and one of the `shares` of each block of keys."""
+
+    queries: int
+    keys: int
+    shares: int
+
+    @classmethod
+    def candidates(cls, stage: Attention, gpu: Hardware, sizes: Sizes) -> Iterator[Spread]:
+        heads, queries, keys = dims.resolve_shape([a.extent for a in (*stage.axes[:2], stage.key)], sizes)
+        if gpu.capability != 90 or stage.q.dtype not in (F16, BF16) or max(_widths(stage)) > 128:
+            return
+        block = min(max(power_of_two(keys), 32), 256)
+        fitting = [n for n in (16, 32, 64) if heads * -(-queries // n) <= 1.25 * gpu.multiprocessors]
+        for rows, share in itertools.product(fitting[:2], (32, 64, 16)):
+            tactic = cls(rows, block, block // share)
+            if 2 <= tactic.warps <= 8 and share <= block and rows <= power_of_two(max(queries, 16)):
+                yield from [tactic] * all(tactic._boxes(stage))
+
+    @property
+    def warps(self) -> int:
+        return self.shares * self.queries // 16
+
+    def _boxes(self, stage: Attention) -> list[Box | None]:
+        (_, m, e), (depth, width) = stage.axes, _widths(stage)
+        return [
+            box_of(stage, stage.q, {m: self.queries if m.extent != 1 else 1, stage.depth: depth}),
+            box_of(stage, stage.k, {stage.key: self.keys, stage.depth: depth}),
+            box_of(stage, stage.v, {stage.key: self.keys, e: width}),
+        ]
+
+    def maps(self, stage: Attention) -> tuple[TensorMap, ...]:
+        return tuple(box.map for box in self._boxes(stage) if box)
+
+    def tasks(self, stage: Attention) -> Dim:
+        return stage.axes[0].extent * dims.ceildiv(stage.axes[1].extent, self.queries)
+
+    def source(self, stage: Attention, gpu: Hardware) -> Source:
+        (head, m, e), key, d, (depth, width) = stage.axes, stage.key, stage.depth, _widths(stage)
+        hooks, (q, k, v) = _hooks(stage, self.queries, self.keys, self.warps), filter(None, self._boxes(stage))
+        hooks.copy_box("COPY_Q", [head, m, d], q, self.queries, depth)
+        hooks.copy_box("COPY_K", [head, key, d], k, self.keys, depth)
+        hooks.copy_box("COPY_V", [head, key, e], v, self.keys, width)
+        hooks.define("operands", stage.q.dtype)
+        return hooks.source(
+            "hopper_attention.attention",
+            self.warps,
+            1,
+            **vars(self),
+            depth=depth,
+            width=width,
+            zero_nan=stage.zero_nan,
+            run=min(max(self.queries * width // (32 * self.warps), 1), 8),
+            query_bytes=2 * depth * (self.queries if m.extent != 1 else 1),
+            has_more_keys=not dims.at_most(key.extent, self.keys),
         )

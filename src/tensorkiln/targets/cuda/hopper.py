@@ -1,7 +1,8 @@
 """The Gluon kernels for products on Hopper. They take hooks as the Triton kernels do, and lay out their own memory.
 
-Each operand has a ring of stages in shared memory. The weights start into theirs before the kernel waits for the
-one before it. A tile's columns are one or two panels, each a power of two wide.
+Each operand has a ring of stages in shared memory. The copy engine starts the weights into theirs before the kernel
+waits for the one before it. Activations come the same way if they are `boxed`, and else are copied by threads.
+A tile's columns are one or two panels, each a power of two wide.
 """
 
 from typing import TypeAlias
@@ -19,7 +20,7 @@ Ring: TypeAlias = gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
-def _in_runs(length: int, run: int, warps: int) -> gl.BlockedLayout:
+def in_runs(length: int, run: int, warps: int) -> gl.BlockedLayout:
     """Each thread has `run` neighbouring elements of a row."""
     across = min(length // run, 32)
     return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
@@ -66,21 +67,30 @@ def _zeros(WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _shuffled(n: gl.tensor, PAIRS: gl.constexpr) -> gl.tensor:
-    """A thread sums two of every eight columns. Loaded in this order, PAIRS of those pairs are neighbours."""
-    return n // (8 * PAIRS) * (8 * PAIRS) + n // 2 % 4 * (2 * PAIRS) + n // 8 % PAIRS * 2 + n % 2
-
-
-@gluon.jit
-def _arranged(sums: gl.tensor, PAIRS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """As [m, n]. Undoing the shuffle moves nothing, so the sums are stored with no trip through shared memory."""
+def _arranged(sums: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    """As [m, n]. Undoing the order of the packed weights moves nothing, and leaves each thread a run of columns."""
     if G.m < 64:
-        return gl.convert_layout(gl.permute(sums, [1, 0]), _in_runs(sums.shape[0], 2 * PAIRS, G.warps))
+        return gl.convert_layout(gl.permute(sums, [1, 0]), in_runs(sums.shape[0], G.run, G.warps))
     else:
-        split = sums.reshape([G.m, sums.shape[1] // (8 * PAIRS), PAIRS, 4, 2])
+        split = sums.reshape([G.m, sums.shape[1] // (8 * G.pairs), G.pairs, 4, 2])
         joined = split.permute([0, 1, 3, 2, 4]).reshape(sums.shape)
         layout: gl.constexpr = _columns_first(gl.to_linear_layout(joined.type.layout, joined.shape))
         return gl.convert_layout(joined, layout, assert_trivial=True)
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(COUNT):
+        mbarrier.init(made.index(number), ARRIVALS)
+    hopper.fence_async_shared()
+    return made
+
+
+@gluon.jit
+def prefetch_maps(G: gl.constexpr) -> None:
+    """Gluon has no call for this, and a map that is first read after the wait delays the first copy."""
+    gl.inline_asm_elementwise(G.map_prefetches, "=r", [], gl.int32, False, 1)
 
 
 # The parts of a tile's work
@@ -88,41 +98,49 @@ def _arranged(sums: gl.tensor, PAIRS: gl.constexpr, G: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def _place(args: gl.tuple, task: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """The part of k, the batch, and the first row and column."""
+    """The part of k, the batch, the number of the rows' tile, and the first column."""
     m_blocks, n_blocks, _ = G.SIZES(args)
     rest = task // (n_blocks * m_blocks)
-    return rest % G.parts, rest // G.parts, task // n_blocks % m_blocks * G.m, task % n_blocks * G.n
+    return rest % G.parts, rest // G.parts, task // n_blocks % m_blocks, task % n_blocks * G.n
 
 
 @gluon.jit
-def _along_k(place: gl.tuple, step: gl.tensor, LAYOUT: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def _along_k(place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
     position = place[0] * G.steps + step
-    k = position % G.k_blocks * G.k + gl.arange(0, G.k, gl.SliceLayout(0, LAYOUT))
-    return position // G.k_blocks, k[None, :]
+    return position // G.k_blocks, position % G.k_blocks * G.k
 
 
 @gluon.jit
-def _copy_a(
-    args: gl.tuple, a: Ring, slot: gl.tensor, place: gl.tuple, step: gl.tensor, G: gl.constexpr
-) -> None:
-    layout: gl.constexpr = _in_runs(G.k, G.a_run, gl.num_warps())
-    tap, k = _along_k(place, step, layout, G)
-    m = place[2] + gl.arange(0, G.m, gl.SliceLayout(1, layout))
-    G.COPY_A(args, place[1], m[:, None], tap, k, a.index(slot))
+def _copy_a(given: gl.tuple, block: Ring, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> None:
+    maps, args = given
+    tap, k = _along_k(place, step, G)
+    if G.boxed:
+        G.COPY_A(args, place[1], place[2], tap, k, maps, full, block)
+    else:
+        layout: gl.constexpr = in_runs(G.k, G.a_run, gl.num_warps())
+        m = G.ROWS(args, place[2], gl.arange(0, G.m, gl.SliceLayout(1, layout)))
+        G.COPY_A(args, place[1], m[:, None], tap, k + gl.arange(0, G.k, gl.SliceLayout(0, layout))[None, :], block)
+        async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
 def _copy_b(
-    args: gl.tuple, b: gl.tuple, slot: gl.tensor, place: gl.tuple, step: gl.tensor, G: gl.constexpr
+    given: gl.tuple, b: gl.tuple, slot: gl.tensor, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr
 ) -> None:
-    layout: gl.constexpr = _in_runs(G.k, G.b_run, gl.num_warps())
-    tap, k = _along_k(place, step, layout, G)
-    for panel in gl.static_range(len(b)):
-        n = gl.arange(0, G.widths[panel], gl.SliceLayout(1, layout))
-        if G.m >= 64:
-            n = _shuffled(n, G.pairs[panel])
-        n += place[3] + panel * G.widths[0]
-        G.COPY_B(args, place[1], tap, k, n[:, None], b[panel].index(slot))
+    maps, args = given
+    tap, k = _along_k(place, step, G)
+    G.COPY_B0(args, place[1], place[3], tap, k, maps, full, b[0].index(slot))
+    if len(b) > 1:
+        G.COPY_B1(args, place[1], place[3] + G.widths[0], tap, k, maps, full, b[1].index(slot))
+
+
+@gluon.jit
+def _open_step(
+    given: gl.tuple, b: gl.tuple, slot: gl.tensor, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr
+) -> None:
+    """The weights go first, and one barrier stands for both operands."""
+    mbarrier.expect(full.index(slot), G.a_bytes + G.b_bytes)
+    _copy_b(given, b, slot, full.index(slot), place, step, G)
 
 
 @gluon.jit
@@ -156,8 +174,8 @@ def _finished(sums: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _indices(like: gl.tensor, place: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
-    m = place[2] + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
+def _indices(args: gl.tuple, like: gl.tensor, place: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    m = G.ROWS(args, place[2], gl.arange(0, G.m, gl.SliceLayout(1, like.type.layout)))
     n = place[3] + FIRST + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
     return m[:, None], n[None, :]
 
@@ -167,7 +185,7 @@ def _loaded(args: gl.tuple, place: gl.tuple, LOAD: gl.constexpr, G: gl.constexpr
     """Operands of the epilogue, for each panel."""
     found = ()
     for panel in gl.static_range(len(G.widths)):
-        m, n = _indices(_arranged(_zeros(G.widths[panel], G), G.pairs[panel], G), place, panel * G.widths[0])
+        m, n = _indices(args, _arranged(_zeros(G.widths[panel], G), G), place, panel * G.widths[0], G)
         found += (LOAD(args, place[0], place[1], m, n),)
     return found
 
@@ -176,8 +194,8 @@ def _loaded(args: gl.tuple, place: gl.tuple, LOAD: gl.constexpr, G: gl.constexpr
 def _tensors(args: gl.tuple, place: gl.tuple, G: gl.constexpr) -> gl.tuple:
     """The epilogue's operands that are not weights. With no registers for them, they are only brought into L2."""
     if not G.loads_early:
-        layout: gl.constexpr = _in_runs(8, 1, G.warps)
-        m = place[2] + gl.arange(0, G.m, gl.SliceLayout(1, layout))
+        layout: gl.constexpr = in_runs(8, 1, G.warps)
+        m = G.ROWS(args, place[2], gl.arange(0, G.m, gl.SliceLayout(1, layout)))
         n = place[3] + gl.minimum(gl.arange(0, 8, gl.SliceLayout(0, layout)) * 32, G.n - 1)
         G.PREFETCH(args, place[0], place[1], m[:, None], n[None, :])
     return _loaded(args, place, G.LOAD_TENSORS, G)
@@ -194,7 +212,7 @@ def _store_panel(
         _store_panel(args, left, place, loaded, FIRST, G)
         _store_panel(args, right, place, loaded, FIRST + half, G)
     else:
-        m, n = _indices(sums, place, FIRST)
+        m, n = _indices(args, sums, place, FIRST, G)
         G.STORE(args, place[0], place[1], m, n, sums, loaded[0], loaded[1])
 
 
@@ -203,7 +221,7 @@ def _store(
     args: gl.tuple, sums: gl.tuple, place: gl.tuple, weights: gl.tuple, tensors: gl.tuple, G: gl.constexpr
 ) -> None:
     for panel in gl.static_range(len(sums)):
-        result = _arranged(sums[panel], G.pairs[panel], G)
+        result = _arranged(sums[panel], G)
         _store_panel(args, result, place, (weights[panel], tensors[panel]), panel * G.widths[0], G)
 
 
@@ -211,33 +229,33 @@ def _store(
 
 
 @gluon.jit
-def streamed(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
+def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
     """The same warps copy and multiply. The weights have at least as many stages as the activations."""
+    prefetch_maps(G)
     a, b = _rings(G)
+    given = maps, args
+    full = barriers(G.b_stages, 1 if G.boxed else 1 + 32 * G.warps)
     place = _place(args, gl.program_id(0), G)
     for step in range(_opaque(G.b_stages)):
-        _copy_b(args, b, step, place, step, G)
+        _open_step(given, b, step, full, place, step, G)
     weights = _loaded(args, place, G.LOAD_WEIGHTS, G)
     begin(pacing, True)
 
-    for step in range(_opaque(G.a_stages)):
-        _copy_a(args, a, step, place, step, G)
-        async_copy.commit_group()
+    for step in range(G.a_stages if G.boxed else _opaque(G.a_stages)):
+        _copy_a(given, a.index(step), full.index(step), place, step, G)
     tensors, sums = _tensors(args, place, G), _no_sums(G)
     for step in range(_opaque(G.steps)):
-        async_copy.wait_group(max(G.a_stages - 2, 0))
-        gl.thread_barrier()
+        mbarrier.wait(full.index(step % G.b_stages), step // G.b_stages % 2)
         sums = _multiply(a.index(step % G.a_stages), b, step % G.b_stages, sums, G)
         if G.a_stages < G.steps:
             # The step before is then done, and its slots are free.
             hopper.warpgroup_mma_wait(len(b), sums)
             gl.thread_barrier()
-        if step > 0:
-            if G.a_stages < G.steps and step - 1 + G.a_stages < G.steps:
-                _copy_a(args, a, (step - 1) % G.a_stages, place, step - 1 + G.a_stages, G)
-            if G.b_stages < G.steps and step - 1 + G.b_stages < G.steps:
-                _copy_b(args, b, (step - 1) % G.b_stages, place, step - 1 + G.b_stages, G)
-            async_copy.commit_group()
+            next_a, next_b = step - 1 + G.a_stages, step - 1 + G.b_stages
+            if G.b_stages < G.steps and step > 0 and next_b < G.steps:
+                _open_step(given, b, next_b % G.b_stages, full, place, next_b, G)
+            if step > 0 and next_a < G.steps:
+                _copy_a(given, a.index(next_a % G.a_stages), full.index(next_a % G.b_stages), place, next_a, G)
     _store(args, _finished(sums), place, weights, tensors, G)
 
 
@@ -245,31 +263,38 @@ def streamed(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _produce(
-    args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, full: Ring, empty: Ring, G: gl.constexpr
-) -> None:
+def _produce(given: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr) -> None:
+    full, empty, kept = signals
+    args = given[1]
     first, count = _place(args, gl.program_id(0), G), 0
     early: gl.constexpr = min(G.b_stages, G.steps)
+    if G.keeps_weights:
+        mbarrier.expect(kept, G.steps * G.b_bytes)
     for step in range(_opaque(early)):
-        _copy_b(args, b, step, first, step, G)
+        if G.keeps_weights:
+            _copy_b(given, b, step, kept, first, step, G)
+        else:
+            _open_step(given, b, step, full, first, step, G)
     begin(pacing, True)
     for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
         place = _place(args, task, G)
         for step in range(_opaque(G.steps)):
             slot = count % G.a_stages
             mbarrier.wait(empty.index(slot), (count // G.a_stages + 1) % 2)
-            _copy_a(args, a, slot, place, step, G)
-            if not G.keeps_weights and count >= early:
-                _copy_b(args, b, slot, place, step, G)
-            async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+            if G.keeps_weights:
+                mbarrier.expect(full.index(slot), G.a_bytes)
+            elif count >= early:
+                _open_step(given, b, slot, full, place, step, G)
+            _copy_a(given, a.index(slot), full.index(slot), place, step, G)
             count += 1
 
 
 @gluon.jit
-def _consume(
-    args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, full: Ring, empty: Ring, G: gl.constexpr
-) -> None:
+def _consume(args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr) -> None:
+    full, empty, kept = signals
     weights, count = _loaded(args, _place(args, gl.program_id(0), G), G.LOAD_WEIGHTS, G), 0
+    if G.keeps_weights:
+        mbarrier.wait(kept, 0)
     begin(pacing, True)
     for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
         place = _place(args, task, G)
@@ -289,19 +314,16 @@ def _consume(
 
 
 @gluon.jit
-def persistent(args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
-    """Four more warps do the copying, and run ahead into the next tile while the others store the last.
+def persistent(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
+    """Further warps do the copying, and run ahead into the next tile while the others store the last.
 
     A block that `keeps_weights` has the same columns in every turn. Otherwise the two rings have one length.
     """
+    prefetch_maps(G)
     a, b = _rings(G)
-    full = gl.allocate_shared_memory(gl.int64, [G.a_stages, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [G.a_stages, 1], mbarrier.MBarrierLayout())
-    for stage in range(G.a_stages):
-        mbarrier.init(full.index(stage), 128)
-        mbarrier.init(empty.index(stage), 1)
+    signals = barriers(G.a_stages, 1 if G.boxed else 129), barriers(G.a_stages, 1), barriers(1, 1).index(0)
     gl.warp_specialize(
-        [(_consume, (args, pacing, a, b, full, empty, G)), (_produce, (args, pacing, a, b, full, empty, G))],
-        [4],
-        [72],
+        [(_consume, (args, pacing, a, b, signals, G)), (_produce, ((maps, args), pacing, a, b, signals, G))],
+        [1 if G.boxed else 4],
+        [40 if G.boxed else 72],
     )

@@ -21,21 +21,19 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def _prefetch_share(start: tl.tensor, nbytes: tl.tensor) -> None:
+def _prefetch_share(start: tl.tensor, nbytes: tl.tensor, share: tl.tensor) -> None:
     """Starts this block's share of some weights on their way into L2."""
-    if nbytes > 0:
-        share = tl.cdiv(nbytes // 16, tl.num_programs(0)) * 16
-        first = tl.program_id(0) * share
-        if first < nbytes:
-            tl.inline_asm_elementwise(
-                "{ .reg .pred one; mov.u32 $0, %tid.x; setp.eq.u32 one, $0, 0;"
-                " @one cp.async.bulk.prefetch.L2.global [$1], $2; }",
-                "=&r,l,r",
-                [start + first, tl.minimum(share, nbytes - first)],
-                tl.int32,
-                is_pure=False,
-                pack=1,
-            )
+    first = tl.program_id(0) * share
+    if first < nbytes:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred one; mov.u32 $0, %tid.x; setp.eq.u32 one, $0, 0;"
+            " @one cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r",
+            [start + first, tl.minimum(share, nbytes - first)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit
@@ -45,21 +43,36 @@ def begin(pacing: tl.tuple, OVERLAP: tl.constexpr) -> None:
     Until then, it may touch only weights.
     """
     if OVERLAP:
-        if pacing[4] > 0:
+        if pacing[6] > 0:
             gdc_launch_dependents()
-        _prefetch_share(pacing[0], pacing[1])
-        _prefetch_share(pacing[2], pacing[3])
+        _prefetch_share(pacing[0], pacing[1], pacing[2])
+        _prefetch_share(pacing[3], pacing[4], pacing[5])
         gdc_wait()
         gdc_launch_dependents()
 
 
+@triton.constexpr_function
+def _raising(count: int, limit: float, on_nan: bool) -> tuple[str, str]:
+    """The instructions and the constraints for so many elements. Each has a result, a value and an address.
+
+    Sizes meet in a tree. If NaN counts, they are compared as integers, among which it is the largest.
+    """
+    kind = "u32" if on_nan else "f32"
+    lines = [f".reg .pred any; .reg .b32 m<{2 * count}>"]
+    lines += [f"abs.f32 m{n}, ${n}" for n in range(count, 2 * count)]
+    lines += [f"max.{kind} m{n}, m{2 * n}, m{2 * n + 1}" for n in range(count - 1, 0, -1)]
+    lines += [f"setp.{'gtu' if on_nan else 'gt'}.f32 any, m1, {limit:.17e}", f"@any st.global.u8 [${2 * count}], 1"]
+    return f"{{ {'; '.join(lines)}; }}", ",".join(["=r"] * count + ["f"] * count + ["l"] * count)
+
+
 @triton.jit
-def raise_flag(flag: tl.tensor, where: tl.tensor, BY_ROWS: tl.constexpr) -> None:
-    """Each element speaks for itself, or each row where one warp holds that, so that no warp waits for another."""
-    raised = where.to(tl.int32)
-    if BY_ROWS and len(where.shape) > 1:
-        raised = tl.max(raised, 1)
-    tl.store(flag + 0 * raised, 1, raised > 0)
+def raise_flag(
+    flag: tl.tensor, values: tl.tensor, LIMIT: tl.constexpr, ON_NAN: tl.constexpr, WARPS: tl.constexpr
+) -> None:
+    """If any value's size is beyond the limit. Each thread speaks for its own, so that none waits for another."""
+    count: tl.constexpr = min(max(values.numel // (32 * WARPS), 1), 32)
+    text: tl.constexpr = _raising(count, LIMIT, ON_NAN)
+    tl.inline_asm_elementwise(text[0], text[1], [values, flag.to(tl.int64)], tl.int32, False, count)
 
 
 @triton.jit
@@ -128,6 +141,21 @@ def contraction(args: tl.tuple, pacing: tl.tuple, G: tl.constexpr) -> None:
 
 
 @triton.jit
+def shares_of(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """exp(scores - peak). Subtracting comes before any scaling, so that a mask of the lowest float cannot overflow.
+
+    While every score is -inf, subtracting that would make NaN of shares that are zero.
+    """
+    return flushed_exp2((scores - tl.where(peak == float("-inf"), 0.0, peak)) * _LOG2_E)
+
+
+@triton.jit
+def averaged(sums: tl.tensor, total: tl.tensor, key_count: tl.tensor, ZERO_NAN: tl.constexpr) -> tl.tensor:
+    kept = total > 0 if ZERO_NAN else tl.cast(key_count, tl.int32) > 0
+    return tl.where(kept, sums * (1.0 / total), 0.0)
+
+
+@triton.jit
 def attention(args: tl.tuple, pacing: tl.tuple, G: tl.constexpr) -> None:
     """Flash attention. Scores, their softmax and the sums are float32 whatever the operands are."""
     query_blocks, key_count = G.SIZES(args)
@@ -149,15 +177,8 @@ def attention(args: tl.tuple, pacing: tl.tuple, G: tl.constexpr) -> None:
         masks = G.LOAD_MASKS(args, head, m, key[None, :])
         scores = G.SCORE(args, head, m, key[None, :], tl.dot(q, k, input_precision=G.precision), masks)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        # The peak is subtracted before any scaling, so that a mask of the lowest float cannot overflow.
-        # While every score is -inf, subtracting it would make NaN of weights that are zero.
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        shares, decay = (
-            flushed_exp2((scores - shift[:, None]) * _LOG2_E),
-            flushed_exp2((peak - shift) * _LOG2_E),
-        )
+        shares, decay = shares_of(scores, new_peak[:, None]), shares_of(peak, new_peak)
         total = total * decay + tl.sum(shares, 1)
         sums = tl.dot(shares.to(v.dtype), v, sums * decay[:, None], input_precision=G.precision)
         peak = new_peak
-    kept = total > 0 if G.zero_nan else tl.full((G.queries,), key_count, tl.int32) > 0
-    G.STORE(args, head, m, e, tl.where(kept[:, None], sums * (1.0 / total)[:, None], 0.0), weights, tensors)
+    G.STORE(args, head, m, e, averaged(sums, total[:, None], key_count, G.zero_nan), weights, tensors)

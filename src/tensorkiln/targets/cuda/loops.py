@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim, Sizes
@@ -28,9 +28,22 @@ class Rows:
     rows: int
     columns: int
     warps: int
+    registers: int = 0
 
     @classmethod
     def candidates(cls, stage: Loops, gpu: Hardware, sizes: Sizes) -> Iterator[Rows]:
+        return (each.fitted(stage, gpu, sizes) for each in cls._shapes(stage, gpu, sizes))
+
+    def fitted(self, stage: Loops, gpu: Hardware, sizes: Sizes) -> Rows:
+        """Unless it is given a number of registers, ptxas spares them, and makes loads wait for each other to do so.
+
+        That is right only where there are blocks enough to fill the room.
+        """
+        warps = dims.resolve(self.tasks(stage), sizes) * self.warps
+        return replace(self, registers=128) if warps <= 16 * gpu.multiprocessors else self
+
+    @classmethod
+    def _shapes(cls, stage: Loops, gpu: Hardware, sizes: Sizes) -> Iterator[Rows]:
         count = dims.resolve(dims.product(axis.extent for axis in stage.outer), sizes)
         if stage.combines:
             yield cls(128, 1, 4) if count > 32 else cls(32, 1, 1)
@@ -82,9 +95,13 @@ class Rows:
         body.preload([load for load in loads_in(values) if are_weights(load, stage)])
         root.hook.write(f"begin(pacing, {gpu.overlaps})")
         spread = [store for store in stores if store.runs_over([column] * bool(stage.inner))]
-        for node in expr.walk(values):
-            if node.op == "reduce":
-                root.known[node] = body.reduce(node)
+        reductions = [node for node in expr.walk(values) if node.op == "reduce"]
+        own = set(flat.untapped.nodes)
+        while reductions:
+            first, *others = reductions
+            partner = next((node for node in others[:1] if node in own and _sum_together(first, node)), None)
+            body.reduce([first, partner] if partner else [first])
+            reductions = others[1:] if partner else others
         root.hoist(values, [column])
         carries = {node: body.identity(node, 1) for node in flat.scans}
         for scope in body.across() if spread else ():
@@ -96,7 +113,12 @@ class Rows:
         for store in stores:
             if store not in spread:
                 root.store(store, [row])
-        return hooks.source("kernels.loops", self.warps, 1, rows=self.rows, columns=self.columns)
+        return hooks.source("kernels.loops", self.warps, 1, self.registers or None, rows=self.rows, columns=self.columns)
+
+
+def _sum_together(first: Expr, second: Expr) -> bool:
+    are_sums = {first.data[0], second.data[0]} <= {"sum", "dot"} and first.dtype == second.dtype != BOOL
+    return are_sums and first not in expr.walk(second.args)
 
 
 class _Body:
@@ -162,12 +184,20 @@ class _Body:
         folded = f"tl.sum({wide}, 1)" if kind in ("sum", "dot") else f"tl.reduce({wide}, 1, combine_{kind})"
         return self.root.hook.let(f"{folded}[:, None].to({triton_type(node.dtype)})")
 
-    def reduce(self, node: Expr) -> str:
-        self.root.hoist(node.args, [self.column])
-        total = self.identity(node, self.tactic.columns)
+    def reduce(self, nodes: Sequence[Expr]) -> None:
+        """One, or two sums that share their trips along the row and their exchanges between threads."""
+        root = self.root
+        root.hoist((term for node in nodes for term in node.args), [self.column])
+        totals = [self.identity(node, self.tactic.columns) for node in nodes]
         for scope in self.across():
-            self._fold_in(node, scope, total)
-        return self._fold_columns(node, total)
+            for node, total in zip(nodes, totals):
+                self._fold_in(node, scope, total)
+        if len(nodes) == 2 and self.tactic.columns > 1:
+            both = root.hook.let(f"tl.sum(tl.join({', '.join(totals)}), 1).split()")
+            totals = [root.hook.let(f"{both}[{n}][:, None].to({triton_type(nodes[0].dtype)})") for n in (0, 1)]
+        else:
+            totals = list(map(self._fold_columns, nodes, totals))
+        root.known |= dict(zip(nodes, totals))
 
     def scan(self, node: Expr, scope: TritonSpeller, carry: str) -> str:
         """One block of a running total. `carry` holds the total of the blocks before, and is brought up to date."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorkiln.runtime.plan import Code
 
-#: The types of a kernel's second argument.
-PACING = ("i64", "i32", "i64", "i32", "i32")
+#: The types of the argument `pacing`.
+PACING = ("i64", "i32", "i32", "i64", "i32", "i32", "i32")
 
 
 class Generated(SimpleNamespace):
@@ -30,6 +30,7 @@ class Source:
     warps: int
     stages: int
     registers: int | None = None
+    map_types: tuple[str, ...] = ()
 
     def load(self, folder: Path) -> tuple[Any, Generated]:
         """Triton reads source from files, so `folder` gets one."""
@@ -70,8 +71,10 @@ def _compiled(source: Source, capability: int) -> Code:
         triton.knobs.cache.dir = folder  # The result goes to our own cache.
         kernel, generated = source.load(Path(folder))
         signature = {"args": source.argument_types, "pacing": PACING, "G": "constexpr"}
+        if source.map_types:
+            signature = {"maps": source.map_types} | signature
         pointers = [number for number, kind in enumerate(source.argument_types) if kind.startswith("*")]
-        aligned = {(0, number): [["tt.divisibility", 16]] for number in pointers}
+        aligned = {(len(signature) - 3, number): [["tt.divisibility", 16]] for number in pointers}
         options = {"num_warps": source.warps, "num_stages": source.stages, "maxnreg": source.registers}
         options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
         if kernel.is_gluon():

@@ -115,6 +115,8 @@ class TritonSpeller(Speller[str]):
         },
         **{name: _form(f"libdevice.{name}({{}})") for name in ("tanh", *LIBRARY)},
         "exp2": _form("flushed_exp2({})"),
+        "rsqrt": _form("tl.rsqrt({})"),
+        "rough_div": _form("{} / {}"),
         "shr": _form("{} >> {}"),
         "round": _form("libdevice.rint({})"),
         "pow": _form("libdevice.pow({}, {})"),
@@ -209,7 +211,7 @@ class TritonSpeller(Speller[str]):
         ragged = sorted(self.ragged.intersection(axes))
         return [f"({self.points[axis]} < {self.position(axis.extent)})" for axis in ragged]
 
-    def _holds(self, guards: Iterable[Dim]) -> list[str]:
+    def holds(self, guards: Iterable[Dim]) -> list[str]:
         """A constant stays on its own side of the comparison, where Triton can see that masks are aligned."""
         conditions = []
         for guard in guards:
@@ -226,7 +228,7 @@ class TritonSpeller(Speller[str]):
         """The addresses, as a block over all the axes in `spanning`, and the mask for them."""
         missing = sorted(axis for axis in self.points if axis in spanning and axis not in dims.free(offset))
         terms = [self.position(offset), *(f"0 * {self.points[axis]}" for axis in missing)]
-        mask = " & ".join([*self.in_range(spanning), *self._holds(guards)])
+        mask = " & ".join([*self.in_range(spanning), *self.holds(guards)])
         return f"args[{self.stage.buffers.index(buffer)}] + ({' + '.join(terms)})", mask
 
     # Leaves
@@ -241,7 +243,7 @@ class TritonSpeller(Speller[str]):
         return self.hook.let(f"tl.cast({self.position(node.indices[0], wide=True)}, tl.int64)")
 
     def within(self, node: Expr) -> str:
-        return self.hook.let(" & ".join(self._holds(node.indices)))
+        return self.hook.let(" & ".join(self.holds(node.indices)))
 
     def load(self, node: Expr, spanning: Iterable[Axis] = ()) -> str:
         address, mask = self._access(node.data, node.indices[0], node.indices[1:], node.free.union(spanning))
@@ -271,11 +273,18 @@ class TritonSpeller(Speller[str]):
         )
         return self.hook.let(f"tl.where({everywhere}, {self(value)}, {self(expr.const(0, value.dtype))})")
 
+    def _flag(self, store: Store) -> None:
+        """Its value says that a size is above a limit, or else not at most that; perhaps only within guards."""
+        *guard, test = store.value.args[:2] if store.value.op == "select" else [store.value]
+        size, limit = test.args[0].args if test.op == "not" else reversed(test.args)
+        values, inside = self(size.args[0].cast(F32)), [*map(self, guard), *self.in_range(store.value.free)]
+        values = f"tl.where({' & '.join(inside)}, {values}, 0.0)" if inside else values
+        flag = f"args[{self.stage.buffers.index(store.buffer)}]"
+        self.hook.write(f"raise_flag({flag}, {values}, {min(limit.data, 3.4e38)}, {test.op == 'not'}, WARPS)")
+
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
         if store.role == "flag":
-            where = " & ".join([self(store.value), *self.in_range(store.value.free)])
-            flag = f"args[{self.stage.buffers.index(store.buffer)}]"
-            self.hook.write(f"raise_flag({flag}, {where}, {not isinstance(self.stage, Loops)})")
+            self._flag(store)
             return
         value = self(store.combined.cast(I8) if store.buffer.dtype == BOOL else store.combined)
         address, mask = self._access(store.buffer, store.offset, (), set(spanning))

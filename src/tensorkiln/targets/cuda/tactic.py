@@ -1,5 +1,6 @@
 """What the CUDA tactics share: making hooks, and packaging them with a kernel."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.stage import Attention, Contraction, Stage, result, stride
 from tensorkiln.ir.types import BOOL, F32, I32, DType
+from tensorkiln.targets.cuda.boxes import Box
 from tensorkiln.targets.cuda.source import Source
 from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller, triton_type
 
@@ -16,6 +18,7 @@ from tensorkiln.targets.cuda.spelling import PREAMBLE, Hook, TritonSpeller, trit
 _GLUON = """\
 from triton.experimental.gluon import language as tl
 from triton.experimental.gluon.language.nvidia.ampere.async_copy import async_copy_global_to_shared
+from triton.experimental.gluon.language.nvidia.hopper import tma
 """
 
 
@@ -39,10 +42,11 @@ def are_weights(load: Expr, stage: Stage) -> bool:
 
 
 class Hooks:
-    """The hooks of one kernel. `blocks` gives the block size along each axis that has one."""
+    """The hooks of one kernel. `blocks` gives the block size along each axis that has one, or None if it varies."""
 
-    def __init__(self, stage: Stage, blocks: Mapping[Axis, int]) -> None:
+    def __init__(self, stage: Stage, blocks: Mapping[Axis, int | None]) -> None:
         self.stage, self.blocks = stage, blocks
+        self._maps: list[tuple[str, int]] = []
         self._hooks: list[Hook] = []
         self._lines = [PREAMBLE]
 
@@ -50,7 +54,8 @@ class Hooks:
         """A hook whose parameters are the positions along `axes`, and `others`. The anchor's is called result."""
         points = {axis: f"p{number}" for number, axis in enumerate(axes)}
         self._hooks.append(hook := Hook(name, [*points.values(), *others]))
-        ragged = [axis for axis in axes if dims.mod(axis.extent, self.blocks.get(axis, 1)) != 0]
+        sizes = ((axis, self.blocks.get(axis, 1)) for axis in axes)
+        ragged = [axis for axis, size in sizes if not size or dims.mod(axis.extent, size) != 0]
         return TritonSpeller(hook, self.stage, points, ragged, {result(F32): "result", result(I32): "result"})
 
     def define(self, name: str, dtype: DType) -> None:
@@ -67,6 +72,17 @@ class Hooks:
     def copy(self, name: str, axes: Sequence[Axis], load: Expr) -> None:
         self._lines.append(_GLUON)
         self.add(name, axes, "destination").copy(load, "destination")
+
+    def copy_box(self, name: str, axes: Sequence[Axis], box: Box, rows: int, columns: int) -> None:
+        """Into a block of this size, of which the box may leave the last rows as they were."""
+        self._lines.append(_GLUON)
+        dtype, rank = self.stage.reads[box.map.read].dtype, len(box.corner)
+        shape, scope = [1] * (rank - 2) + [rows, columns], self.add(name, axes, "maps", "barrier", "block")
+        corner = ", ".join(map(scope.position, reversed(box.corner)))
+        layout = f"NVMMASharedLayout({box.map.box[0] * dtype.itemsize}, {8 * dtype.itemsize}, {rank})"
+        block = f"block._reinterpret(block.dtype, {shape}, tl.{layout})"
+        scope.hook.write(f"tma.async_copy_global_to_shared(maps[{len(self._maps)}], [{corner}], barrier, {block})")
+        self._maps.append((f"tensordesc<{_short_name(dtype)}{shape},{layout}>", rank))
 
     def preload(self, name: str, axes: Sequence[Axis], loads: Sequence[Expr]) -> dict[Expr, str]:
         """LOAD_NAME makes these loads. A later hook, with their tuple as its parameter `name`, knows them so."""
@@ -105,10 +121,15 @@ class Hooks:
         self, kernel: str, warps: int, stages: int, /, registers: int | None = None, **constants: Any
     ) -> Source:
         pointers = [f"*{_short_name(buffer.dtype)}" for buffer in self.stage.buffers]
-        text = "\n\n".join([*dict.fromkeys(self._lines), *map(str, self._hooks)]) + "\n"
-        return Source(
-            kernel, text, constants, (*pointers, *["i32"] * len(self.stage.symbols)), warps, stages, registers
-        )
+        lines = [*dict.fromkeys(self._lines), f"WARPS = tl.constexpr({warps})", *map(str, self._hooks)]
+        types, maps = (*pointers, *["i32"] * len(self.stage.symbols)), tuple(kind for kind, _ in self._maps)
+        if maps:
+            # Triton follows each map with its extents and its strides.
+            places = itertools.accumulate((1 + 2 * rank for _, rank in self._maps[:-1]), initial=0)
+            names = (f"{kernel.partition('.')[2]}_param_{place}" for place in places)
+            text = "".join(f"prefetch.param.tensormap [{name}]; " for name in names)
+            constants["map_prefetches"] = f"{text}mov.u32 $0, 0;"
+        return Source(kernel, "\n\n".join(lines) + "\n", constants, types, warps, stages, registers, maps)
 
 
 def _short_name(dtype: DType) -> str:

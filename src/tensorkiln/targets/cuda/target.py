@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,13 +25,14 @@ from tensorkiln.targets.base import (
     is_static,
     source_digest,
     split_at_rows,
-    tabulate,
 )
-from tensorkiln.targets.cuda.attention import Flash
+from tensorkiln.targets.cuda.attention import Flash, Spread
 from tensorkiln.targets.cuda.contraction import Tiles
 from tensorkiln.targets.cuda.hardware import KNOWN, PRODUCTS, Hardware
 from tensorkiln.targets.cuda.long_rows import in_parts, parts_for
 from tensorkiln.targets.cuda.loops import Rows
+from tensorkiln.targets.cuda.packing import packed
+from tensorkiln.targets.cuda.rough import roughly
 from tensorkiln.targets.cuda.source import Source, compile_source
 from tensorkiln.targets.cuda.streaming import Streamed
 from tensorkiln.targets.cuda.windows import stacked_windows
@@ -79,15 +81,19 @@ class Cuda:
         return digest(self.gpu, importlib.metadata.version("triton"), source_digest())
 
     def candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
+        quicker = functools.cache(roughly)
+        return [
+            tuple(x if x.static else replace(x, stage=quicker(x.stage)) for x in candidate)
+            for candidate in self._candidates(stage, sizes, wide)
+        ]
+
+    def _candidates(self, stage: Stage, sizes: Sizes, wide: bool = False) -> list[Candidate]:
         if isinstance(stage, Attention):
-            return [(Launch(stage, tactic),) for tactic in Flash.candidates(stage, self.gpu, sizes)]
+            kinds = (Spread.candidates, Flash.candidates)
+            return [(Launch(stage, tactic),) for kind in kinds for tactic in kind(stage, self.gpu, sizes)]
         if isinstance(stage, Loops):
             return self._loops(stage, sizes)
         assert isinstance(stage, Contraction)
-        before: Candidate = ()
-        if is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
-            packing, packed = tabulate(stage, stage.b, axes)
-            before, stage = self.candidates(packing, sizes)[0], replace(stage, b=packed)
         has_tiles = stage.dtype == F32 or (stage.a.dtype == I8 and "int8" in self.abilities.speeds)
         products: list[Tiles | Streamed | None] = (
             list(Tiles.candidates(stage, self.gpu, sizes, wide)) if has_tiles else []
@@ -97,7 +103,7 @@ class Cuda:
         likeliest, *others = (self._products(stage, each, sizes) for each in products or [None])
         # The ways to finish a norm are tried behind the likeliest product only.
         field = [likeliest[0], *(each[0] for each in others), *likeliest[1:] * stage.reduces_rows]
-        return [before + candidate for candidate in field]
+        return field
 
     def _loops(self, stage: Loops, sizes: Sizes) -> list[Candidate]:
         def ways(each: Loops) -> list[Launch]:
@@ -109,7 +115,8 @@ class Cuda:
         field: list[Candidate] = [(launch,) for launch in ways(stage)]
         if stage.writes[0].static:
             return field
-        field += [(Launch(each, Rows(rows, 1, 4)),) for each, rows in stacked_windows(stage, sizes)]
+        for each, rows in stacked_windows(stage, sizes):
+            field.append((Launch(each, Rows(rows, 1, 4).fitted(each, self.gpu, sizes)),))
         if (parts := parts_for(stage.untapped, self.gpu, sizes)) > 1:
             split = (
                 tuple(ways(each)[0] for each in in_parts(stage, count))
@@ -121,15 +128,19 @@ class Cuda:
 
     def _products(self, stage: Contraction, tiles: Tiles | Streamed | None, sizes: Sizes) -> list[Candidate]:
         """With each way to run what is left for a kernel of its own."""
+        packing: Candidate = ()
         endings: list[Candidate] = [()]
         if stage.reduces_rows or (tiles and tiles.parts > 1):
             # The epilogue may be nonlinear, so it runs once, where the partial sums meet.
             stage, epilogue = (
                 defer_epilogue(stage, tiles.parts) if tiles and tiles.parts > 1 else split_at_rows(stage)
             )
-            endings = self.candidates(epilogue, sizes)
-        product = (Launch(stage, tiles),) if tiles else self.candidates(stage.as_loops(), sizes)[0]
-        return [product + ending for ending in endings]
+            endings = self._candidates(epilogue, sizes)
+        if is_static(stage.b, [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
+            recipe, stage = packed(stage, tiles.pairs(stage) if isinstance(tiles, Streamed) else 1)
+            packing = self._candidates(recipe, sizes)[0]
+        product = (Launch(stage, tiles),) if tiles else self._candidates(stage.as_loops(), sizes)[0]
+        return [packing + product + ending for ending in endings]
 
     def source(self, launch: Launch) -> Source:
         tactic: Any = launch.tactic
