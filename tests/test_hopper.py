@@ -34,7 +34,7 @@ CNN = model(
 #: Rows, columns, warps, stages of each operand (None for all), and blocks.
 TILES = {
     "transposed": (16, 64, 4, 3, None, 0),
-    "narrow": (64, 16, 4, 3, 4, 0),
+    "narrow": (64, 16, 4, 4, 4, 0),
     "two panels": (64, 48, 4, 3, 3, 0),
     "all in flight": (64, 96, 4, None, None, 0),
     "large": (128, 192, 8, 3, 3, 0),

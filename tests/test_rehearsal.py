@@ -7,7 +7,7 @@ from support import graph_of, model
 
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
-from tensorkiln.runtime.plan import Code, Pacing
+from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.target import Cuda
 from tensorkiln.tuning import rehearsal
@@ -24,7 +24,7 @@ class Uncompiled(Cuda):
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    """Alone, tiles of 32 rows are fastest. In a run, those of 64 are, and it pays to prefetch ahead."""
+    """Alone, tiles of 32 rows are fastest. In a run, those of 64 are, and it pays to prefetch one step ahead."""
     state = SimpleNamespace(runs=0, wrong="nothing")
 
     def alone(self, candidate, *rest):
@@ -34,7 +34,7 @@ def gpu(monkeypatch, tmp_path):
     def time_steps(number, steps, sizes, count):
         state.runs += 1
         return [
-            sum(4e-6 - 1e-6 * ("m=64" in s.tactic) - 5e-7 * bool(s.pacing & Pacing.AHEAD) for s in steps)
+            sum(4e-6 - 1e-6 * ("m=64" in s.tactic) - 5e-7 * (s.pacing.reach == 2) for s in steps)
         ] * count
 
     context = SimpleNamespace(restrict=lambda _: None, fill=lambda *_: None, time_steps=time_steps)
@@ -58,7 +58,7 @@ def products(engine):
 def test_the_run_overrules_the_contests_and_is_remembered(gpu):
     first = build()
     chosen, runs = products(first.engine), gpu.runs
-    assert len(chosen) == 3 and all("m=64" in tactic and pacing & Pacing.AHEAD for tactic, pacing in chosen)
+    assert len(chosen) == 3 and all("m=64" in tactic and pacing.reach == 2 for tactic, pacing in chosen)
     assert products(first.tapped(["a", "c"])) == products(build().engine) == chosen
     assert (
         products(build(tactics=dict(first.engine.program.plan.tactics)).engine) == chosen and gpu.runs == runs

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,10 @@ from tensorkiln.runtime.cuda_context import CudaContext
 from tensorkiln.runtime.device import Memory, PinnedMemory, Stream, call
 from tensorkiln.runtime.dlpack import DeviceArray, Tensor
 from tensorkiln.runtime.executor import Executor
-from tensorkiln.runtime.plan import FLAG_SPACING, Code, Pacing, Program, Step
+from tensorkiln.runtime.plan import FLAG_SPACING, Code, Program, Step
+
+#: One block prefetches no more bytes than this, which would hold up its own copies.
+_LARGEST_SHARE = 2**19
 
 
 class _Modules:
@@ -100,19 +104,17 @@ class CudaExecutor(Executor):
 
     def _pacings(
         self, steps: Sequence[Step], addresses: Mapping[int, int], sizes: Sizes
-    ) -> list[tuple[int, ...]]:
+    ) -> Iterator[list[int]]:
         """For each: the address, the bytes and a block's share of two prefetches, and whether it is eager."""
-        found, nothing = list[tuple[int, ...]](), (0, 0)
-        ahead = nothing
-        for step in reversed(steps):
-            own, tasks = nothing, max(dims.resolve(step.tasks, sizes), 1)
-            if step.weights is not None:
-                own = addresses[step.weights], dims.resolve(self.plan.blocks[step.weights].nbytes) // 16 * 16
-            spans = own if step.pacing & Pacing.OWN else nothing, ahead if step.pacing & Pacing.AHEAD else nothing
-            shared = (x for at, nbytes in spans for x in (at, nbytes, -(-nbytes // (16 * tasks)) * 16))
-            found.append((*shared, int(bool(step.pacing & Pacing.EAGER))))
-            ahead = own if own[1] else ahead
-        return found[::-1]
+        pending = deque((n, step.weights) for n, step in enumerate(steps) if step.weights is not None)
+        for number, step in enumerate(steps):
+            (reach, is_eager), tasks, spans = step.pacing, max(dims.resolve(step.tasks, sizes), 1), list[int]()
+            while pending and pending[0][0] < number + reach and len(spans) < 6:
+                reader, block = pending.popleft()
+                nbytes = dims.resolve(self.plan.blocks[block].nbytes) // 16 * 16
+                share = min(-(-nbytes // (16 * tasks)) * 16, _LARGEST_SHARE)
+                spans += [addresses[block], nbytes, share] * (reader >= number)
+            yield [*spans, *[0] * (6 - len(spans)), int(is_eager)]
 
     def enqueue(
         self,

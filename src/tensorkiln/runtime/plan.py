@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntFlag
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tensorkiln.ir import dims
 from tensorkiln.ir.dims import Dim, Sizes, Symbol
@@ -25,14 +24,15 @@ ALIGNMENT = 256
 FLAG_SPACING = 16
 
 
-class Pacing(IntFlag):
+class Pacing(NamedTuple):
     """How a GPU kernel overlaps its neighbours. None of this changes a result.
 
-    OWN and AHEAD prefetch its weights, and those of the next kernel that has any. EAGER lets the next kernel
-    start before the one before has ended.
+    It prefetches the weights of so many steps as it has `reach`, counting from itself, unless an earlier one has.
+    If it `is_eager`, the next kernel may start before the one before has ended.
     """
 
-    OWN, AHEAD, EAGER = 1, 2, 4
+    reach: int = 4
+    is_eager: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Step:
     tensors: tuple[int, ...] = ()
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
-    pacing: int = 0
+    pacing: tuple[int, bool] = Pacing()
     weights: int | None = None
     maps: tuple[TensorMap, ...] = ()
 

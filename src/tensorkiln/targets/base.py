@@ -34,7 +34,7 @@ class _Mapping(Protocol):
 class Launch:
     stage: Stage
     tactic: Tactic
-    pacing: int = Pacing.OWN
+    pacing: Pacing = Pacing()
 
     @cached_property
     def digest(self) -> str:

@@ -164,7 +164,7 @@ class Linker:
                 nodes=tuple((origin.name, origin.op_type) for origin in use.kernel.origins),
                 precision=use.kernel.precision,
                 why=use.kernel.why,
-                pacing=int(launch.pacing),
+                pacing=launch.pacing,
                 weights=blocks[launch.stage.buffers.index(launch.weights)] if launch.weights else None,
                 maps=launch.maps,
                 inputs=_described(use.tensors[: len(launch.stage.reads)]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.signature import Requirement
 from tensorkiln.ir.stage import Stage
+from tensorkiln.runtime.plan import Pacing
 from tensorkiln.schedule.kernels import Kernel
 from tensorkiln.targets.base import Candidate, Target
 from tensorkiln.tuning.cache import Cache
@@ -39,7 +41,7 @@ _EFFORTS = (
     _Effort(1, 0, 1, 0),
     _Effort(2, 2, 1, 0),
     _Effort(4, 3, 2, 1),
-    _Effort(None, 4, 5, 1),
+    _Effort(None, 4, 7, 1),
     _Effort(None, 6, 12, 2),
     _Effort(None, 10, 32, 3),
 )
@@ -62,6 +64,8 @@ class _Entry:
     kernel: Kernel
     sizes: Sizes
     timed: bool
+    #: Its candidates, with its taps and without.
+    fields: dict[Stage, list[Candidate]]
 
 
 class Tuner:
@@ -100,7 +104,7 @@ class Tuner:
             can_run = self.device is not None and valid is not None and elements <= _LARGEST_TRIAL
             timed = can_run and not stage.writes[0].static and not stage.scatters and not kernel.aside
             if stage not in self._entries or timed > self._entries[stage].timed:
-                self._entries[stage] = _Entry(kernel, valid or preferred, timed)
+                self._entries[stage] = _Entry(kernel, valid or preferred, timed, {})
 
     def choose(self, thorough: bool = True) -> dict[Stage, Candidate]:
         """A candidate for each kernel that was entered, with `code` for its launches.
@@ -160,7 +164,7 @@ class Tuner:
             name, pacing = roles.get(digest(stage.untapped), ("", ()))
             field = [winners[stage], *([] if self.preset else self._field(stage, entries[stage]))]
             if found := next((each for each in field if _named(each) == name), None):
-                paced = iter(pacing)
+                paced = itertools.starmap(Pacing, pacing)
                 changes[stage] = tuple(
                     x if x.static else replace(x, pacing=next(paced, x.pacing)) for x in found
                 )
@@ -183,7 +187,7 @@ class Tuner:
         untapped = [replace(kernel, stage=kernel.stage.untapped) for kernel in kernels]
         rehearsal = Rehearsal(untapped, finalists, self.code, self.target.name, sizes)
         return {
-            digest(stage): [_named(finalists[stage][number]), list(map(int, pacing))]
+            digest(stage): [_named(finalists[stage][number]), list(map(list, pacing))]
             for stage, (number, pacing) in rehearsal.best(self._effort.passes, is_right).items()
         }
 
@@ -203,6 +207,11 @@ class Tuner:
         return trial.is_right(context.run(0, trial.inputs, entry.sizes))
 
     def _field(self, stage: Stage, entry: _Entry) -> list[Candidate]:
+        if stage not in entry.fields:
+            entry.fields[stage] = self._within_the_cap(stage, entry)
+        return entry.fields[stage]
+
+    def _within_the_cap(self, stage: Stage, entry: _Entry) -> list[Candidate]:
         field, cap = (
             self.target.candidates(stage, entry.sizes, self.tuning.level > DEFAULT_LEVEL),
             self.tuning.workspace,

@@ -6,6 +6,7 @@ starts while its neighbour still holds shared memory.
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,13 +23,17 @@ from tensorkiln.targets.base import Candidate
 from tensorkiln.targets.linking import Linker, Placed
 
 #: Which of a stage's finalists runs, and the pacing of each of its launches.
-Role = tuple[int, tuple[int, ...]]
+Role = tuple[int, tuple[Pacing, ...]]
 Cast = dict[Stage, Role]
 
 #: A run is timed this often, or less if it is long.
 _REPLAYS, _LONG = 9, 5e-4
 #: A change must gain this much, in seconds and as a share of the run, which is about what timing can tell.
 _LEAST_GAIN, _LEAST_SHARE = 1e-7, 5e-4
+#: What is tried for every launch at once.
+_REACHES = (0, 1, 2, 4, 7)
+#: For each pass that is asked for, further ones are begun until so many launches have been timed.
+_PATIENCE = 25_000
 
 
 class Rehearsal:
@@ -60,7 +65,7 @@ class Rehearsal:
         context: Any = executor_for(replace(program, plan=plan)).context()
         context.restrict(lambda step: False)
         context.fill(0, sizes, 0)
-        self._replays = _REPLAYS
+        self._replays, self._launched = _REPLAYS, 0
         self._time_steps: Callable[..., list[float]] = context.time_steps
 
     def steps(self, cast: Cast) -> list[Step]:
@@ -71,32 +76,31 @@ class Rehearsal:
         ]
 
     def time(self, cast: Cast) -> float:
-        return statistics.median(self._time_steps(0, self.steps(cast), self._sizes, self._replays))
+        self._launched += len(steps := self.steps(cast))
+        return statistics.median(self._time_steps(0, steps, self._sizes, self._replays))
 
-    def role(self, stage: Stage, number: int, paced_like: Sequence[int] = ()) -> Role:
+    def role(self, stage: Stage, number: int, paced_like: Sequence[Pacing] = ()) -> Role:
         usual = [launch.pacing for launch in self._finalists[stage][number] if not launch.static]
         return number, (*paced_like, *usual[len(paced_like) :])[: len(usual)]
 
-    def _changes(self, cast: Cast, passes: int) -> Iterator[Cast]:
+    def _changes(self, cast: Cast) -> Iterator[Cast]:
         """Each is made from the `cast` as it is by then."""
-        for _ in range(passes):
-            for every in (Pacing.AHEAD, Pacing.OWN | Pacing.AHEAD, Pacing.OWN):
-                yield {stage: (number, (every,) * len(pacing)) for stage, (number, pacing) in cast.items()}
-            for stage in cast:
-                for number in range(len(self._finalists[stage])):
-                    if number != cast[stage][0]:
-                        yield {stage: self.role(stage, number, cast[stage][1])}
-            for stage, flag in ((stage, flag) for stage in cast for flag in Pacing):
-                # Long kernels hide each other's starts however they are paced.
-                for place in range(len(cast[stage][1]) * (self._replays == _REPLAYS)):
-                    number, pacing = cast[stage]
-                    yield {stage: (number, tuple(p ^ flag * (n == place) for n, p in enumerate(pacing)))}
+        for stage in cast:
+            for number in range(len(self._finalists[stage])):
+                if number != cast[stage][0]:
+                    yield {stage: self.role(stage, number, cast[stage][1])}
+        for reach in _REACHES:
+            yield {s: (n, tuple(p._replace(reach=reach) for p in pacing)) for s, (n, pacing) in cast.items()}
+        # Long kernels hide each other's starts however they are paced.
+        for stage, kind in itertools.product(cast if self._replays == _REPLAYS else (), range(3)):
+            for place in range(len(cast[stage][1])):
+                (number, pacing), (reach, is_eager) = cast[stage], cast[stage][1][place]
+                other = [Pacing(reach, not is_eager), Pacing(reach + 2, is_eager), Pacing(0, is_eager)][kind]
+                yield {stage: (number, (*pacing[:place], other, *pacing[place + 1 :]))}
 
-    def best(self, passes: int, is_right: Callable[[Stage, int], bool]) -> Cast:
-        cast = {stage: self.role(stage, 0) for stage in self._stages}
+    def _improve(self, cast: Cast, is_right: Callable[[Stage, int], bool]) -> None:
         seconds = self.time(cast)
-        self._replays = _REPLAYS if seconds < _LONG else 3
-        for change in self._changes(cast, passes):
+        for change in (change for change in self._changes(cast) if cast | change != cast):
             margin = max(_LEAST_GAIN, _LEAST_SHARE * seconds)
             if self.time(cast | change) > seconds - margin:
                 continue
@@ -105,4 +109,13 @@ class Rehearsal:
             if again < seconds - margin and all(is_right(stage, role[0]) for stage, role in change.items()):
                 cast |= change
                 seconds = again
+
+    def best(self, passes: int, is_right: Callable[[Stage, int], bool]) -> Cast:
+        """One change can make another worth while, so a run that is quick to time gets more passes."""
+        cast: Cast = {stage: self.role(stage, 0) for stage in self._stages}
+        self._replays = _REPLAYS if self.time(cast) < _LONG else 3
+        before, patience = None, passes * _PATIENCE * (self._replays == _REPLAYS)
+        while cast != before and (passes > 0 or self._launched < patience):
+            before, passes = dict(cast), passes - 1
+            self._improve(cast, is_right)
         return cast

@@ -123,9 +123,9 @@ class Spread:
     def source(self, stage: Attention, gpu: Hardware) -> Source:
         (head, m, e), key, d, (depth, width) = stage.axes, stage.key, stage.depth, _widths(stage)
         hooks, (q, k, v) = _hooks(stage, self.queries, self.keys, self.warps), filter(None, self._boxes(stage))
-        hooks.copy_box("COPY_Q", [head, m, d], q, self.queries, depth)
-        hooks.copy_box("COPY_K", [head, key, d], k, self.keys, depth)
-        hooks.copy_box("COPY_V", [head, key, e], v, self.keys, width)
+        hooks.copy_box("COPY_Q", [head, m, d], q, [self.queries, depth])
+        hooks.copy_box("COPY_K", [head, key, d], k, [self.keys, depth])
+        hooks.copy_box("COPY_V", [head, key, e], v, [self.keys, width])
         hooks.define("operands", stage.q.dtype)
         return hooks.source(
             "hopper_attention.attention",

@@ -13,8 +13,10 @@ from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.stage import Stage
 from tensorkiln.runtime.plan import TensorMap
 
-#: The limits of cuTensorMapEncodeTiled. A longer row is copied in pieces.
-_MOST_SIDES, _LONGEST_SIDE, _LONGEST_STEP, _ALIGNMENT, _LONGEST_ROW = 5, 256, 8, 16, 128
+#: The limits of cuTensorMapEncodeTiled.
+_MOST_SIDES, _LONGEST_SIDE, _LONGEST_STEP, _ALIGNMENT = 5, 256, 8, 16
+#: In bytes, the widest swizzle. A longer row is copied in pieces.
+LONGEST_ROW = 128
 
 
 class Box(NamedTuple):
@@ -117,7 +119,7 @@ def _box(stage: Stage, load: Expr, lengths: Mapping[Axis, int]) -> Box:
     if len(sides) == 1:
         sides.append(_Side(dims.ceildiv(sides[0].extent, _ALIGNMENT) * _ALIGNMENT, 1, 0))
         box, steps = [*box, 1], [*steps, 1]
-    box[0] = min(box[0], _LONGEST_ROW // itemsize)
+    box[0] = min(box[0], LONGEST_ROW // itemsize)
     strides, extents, corner = zip(*sides)
     aligned = (origin, *strides[1:], corner[0] - list(lengths)[-1].dim)
     _require(all(dims.mod(each * itemsize, _ALIGNMENT) == 0 for each in aligned))

@@ -2,7 +2,7 @@
 
 Each operand has a ring of stages in shared memory. The copy engine starts the weights into theirs before the kernel
 waits for the one before it. Activations come the same way if they are `boxed`, and else are copied by threads.
-A tile's columns are one or two panels, each a power of two wide.
+Unless a block `keeps_weights`, the two rings have one length. A tile's columns are one or two panels, each a power of two wide.
 """
 
 from typing import TypeAlias
@@ -83,7 +83,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for number in gl.static_range(COUNT):
         mbarrier.init(made.index(number), ARRIVALS)
-    hopper.fence_async_shared()
+    gl.inline_asm_elementwise("fence.mbarrier_init.release.cluster; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
     return made
 
 
@@ -105,15 +105,10 @@ def _place(args: gl.tuple, task: gl.tensor, G: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _along_k(place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    position = place[0] * G.steps + step
-    return position // G.k_blocks, position % G.k_blocks * G.k
-
-
-@gluon.jit
 def _copy_a(given: gl.tuple, block: Ring, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> None:
     maps, args = given
-    tap, k = _along_k(place, step, G)
+    position = place[0] * G.steps + step
+    tap, k = position // G.k_blocks, position % G.k_blocks * G.k
     if G.boxed:
         G.COPY_A(args, place[1], place[2], tap, k, maps, full, block)
     else:
@@ -127,20 +122,32 @@ def _copy_a(given: gl.tuple, block: Ring, full: Ring, place: gl.tuple, step: gl.
 def _copy_b(
     given: gl.tuple, b: gl.tuple, slot: gl.tensor, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr
 ) -> None:
+    """One step's weights; or those of every step, for a block that `keeps_weights`."""
     maps, args = given
-    tap, k = _along_k(place, step, G)
-    G.COPY_B0(args, place[1], place[3], tap, k, maps, full, b[0].index(slot))
+    slab = ((place[1] * G.parts + place[0]) * G.steps + step) * G.slabs
+    G.COPY_B0(args, slab, place[3], 0, maps, full, b[0].index(slot))
     if len(b) > 1:
-        G.COPY_B1(args, place[1], place[3] + G.widths[0], tap, k, maps, full, b[1].index(slot))
+        G.COPY_B1(args, slab, place[3] + G.widths[0], 0, maps, full, b[1].index(slot))
 
 
 @gluon.jit
-def _open_step(
-    given: gl.tuple, b: gl.tuple, slot: gl.tensor, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr
-) -> None:
-    """The weights go first, and one barrier stands for both operands."""
-    mbarrier.expect(full.index(slot), G.a_bytes + G.b_bytes)
-    _copy_b(given, b, slot, full.index(slot), place, step, G)
+def _expect(full: Ring, G: gl.constexpr) -> None:
+    """One barrier stands for all that a step lacks. Its copies may start before this or after."""
+    mbarrier.expect(full, G.a_bytes + (0 if G.keeps_weights else G.b_bytes))
+
+
+@gluon.jit
+def _first_weights(given: gl.tuple, b: gl.tuple, COPIERS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """Starts those that there is room for. Gives the barrier of weights that are kept, and those of the stages."""
+    place, kept = _place(given[1], gl.program_id(0), G), barriers(1, 1).index(0)
+    if G.keeps_weights:
+        _copy_b(given, b, 0, kept, place, 0, G)
+        mbarrier.expect(kept, G.steps * G.b_bytes)
+    full = barriers(G.a_stages, 1 if G.boxed else 1 + COPIERS)
+    if not G.keeps_weights:
+        for step in range(_opaque(min(G.b_stages, G.steps))):
+            _copy_b(given, b, step, full.index(step), place, step, G)
+    return kept, full
 
 
 @gluon.jit
@@ -230,32 +237,36 @@ def _store(
 
 @gluon.jit
 def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
-    """The same warps copy and multiply. The weights have at least as many stages as the activations."""
-    prefetch_maps(G)
+    """The same warps copy and multiply."""
     a, b = _rings(G)
     given = maps, args
-    full = barriers(G.b_stages, 1 if G.boxed else 1 + 32 * G.warps)
+    kept, full = _first_weights(given, b, 32 * G.warps, G)
+    prefetch_maps(G)
     place = _place(args, gl.program_id(0), G)
-    for step in range(_opaque(G.b_stages)):
-        _open_step(given, b, step, full, place, step, G)
     weights = _loaded(args, place, G.LOAD_WEIGHTS, G)
     begin(pacing, True)
 
     for step in range(G.a_stages if G.boxed else _opaque(G.a_stages)):
         _copy_a(given, a.index(step), full.index(step), place, step, G)
     tensors, sums = _tensors(args, place, G), _no_sums(G)
+    for step in gl.static_range(G.a_stages):
+        _expect(full.index(step), G)
+    if G.keeps_weights:
+        mbarrier.wait(kept, 0)
     for step in range(_opaque(G.steps)):
-        mbarrier.wait(full.index(step % G.b_stages), step // G.b_stages % 2)
-        sums = _multiply(a.index(step % G.a_stages), b, step % G.b_stages, sums, G)
-        if G.a_stages < G.steps:
+        slot = step % G.a_stages if G.a_stages < G.steps else step
+        mbarrier.wait(full.index(slot), step // G.a_stages % 2 if G.a_stages < G.steps else 0)
+        sums = _multiply(a.index(slot), b, step if G.keeps_weights else slot, sums, G)
+        ahead = step - 1 + G.a_stages
+        if G.a_stages < G.steps and step > 0 and ahead < G.steps:
             # The step before is then done, and its slots are free.
             hopper.warpgroup_mma_wait(len(b), sums)
             gl.thread_barrier()
-            next_a, next_b = step - 1 + G.a_stages, step - 1 + G.b_stages
-            if G.b_stages < G.steps and step > 0 and next_b < G.steps:
-                _open_step(given, b, next_b % G.b_stages, full, place, next_b, G)
-            if step > 0 and next_a < G.steps:
-                _copy_a(given, a.index(next_a % G.a_stages), full.index(next_a % G.b_stages), place, next_a, G)
+            free = ahead % G.a_stages
+            _copy_a(given, a.index(free), full.index(free), place, ahead, G)
+            if not G.keeps_weights:
+                _copy_b(given, b, free, full.index(free), place, ahead, G)
+            _expect(full.index(free), G)
     _store(args, _finished(sums), place, weights, tensors, G)
 
 
@@ -264,28 +275,18 @@ def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) 
 
 @gluon.jit
 def _produce(given: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr) -> None:
-    full, empty, kept = signals
-    args = given[1]
-    first, count = _place(args, gl.program_id(0), G), 0
-    early: gl.constexpr = min(G.b_stages, G.steps)
-    if G.keeps_weights:
-        mbarrier.expect(kept, G.steps * G.b_bytes)
-    for step in range(_opaque(early)):
-        if G.keeps_weights:
-            _copy_b(given, b, step, kept, first, step, G)
-        else:
-            _open_step(given, b, step, full, first, step, G)
+    full, empty, _ = signals
+    args, count = given[1], 0
     begin(pacing, True)
     for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
         place = _place(args, task, G)
         for step in range(_opaque(G.steps)):
             slot = count % G.a_stages
             mbarrier.wait(empty.index(slot), (count // G.a_stages + 1) % 2)
-            if G.keeps_weights:
-                mbarrier.expect(full.index(slot), G.a_bytes)
-            elif count >= early:
-                _open_step(given, b, slot, full, place, step, G)
             _copy_a(given, a.index(slot), full.index(slot), place, step, G)
+            if not G.keeps_weights and count >= min(G.b_stages, G.steps):
+                _copy_b(given, b, slot, full.index(slot), place, step, G)
+            _expect(full.index(slot), G)
             count += 1
 
 
@@ -315,13 +316,11 @@ def _consume(args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl
 
 @gluon.jit
 def persistent(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) -> None:
-    """Further warps do the copying, and run ahead into the next tile while the others store the last.
-
-    A block that `keeps_weights` has the same columns in every turn. Otherwise the two rings have one length.
-    """
-    prefetch_maps(G)
+    """Further warps do the copying, and run ahead into the next tile while the others store the last."""
     a, b = _rings(G)
-    signals = barriers(G.a_stages, 1 if G.boxed else 129), barriers(G.a_stages, 1), barriers(1, 1).index(0)
+    kept, full = _first_weights((maps, args), b, 128, G)
+    prefetch_maps(G)
+    signals = full, barriers(G.a_stages, 1), kept
     gl.warp_specialize(
         [(_consume, (args, pacing, a, b, signals, G)), (_produce, ((maps, args), pacing, a, b, signals, G))],
         [1 if G.boxed else 4],

@@ -1,21 +1,17 @@
-"""The layout of a product's weights: a row for each column of the result, in runs that start on 16 bytes."""
+"""The layout of a product's weights on Hopper, in which one copy can fetch all that a block needs."""
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, replace
 
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Axis, Dim
 from tensorkiln.ir.expr import Expr, Substitution
 from tensorkiln.ir.stage import Contraction, Loops
 from tensorkiln.targets.base import guarded, tabulate
+from tensorkiln.targets.cuda.boxes import LONGEST_ROW
 
 
-def _extents(stage: Contraction, pairs: int) -> list[Dim]:
-    """The batch, the rows, the taps, and a run."""
-    (batch, _, n), group, word = stage.axes, 8 * pairs if pairs > 1 else 1, 16 // stage.b.dtype.itemsize
-    rows, run = dims.ceildiv(n.extent, group) * group, dims.ceildiv(stage.k.extent, word) * word
-    return [batch.extent, rows, stage.tap.extent, run]
-
-
+@functools.lru_cache(1024)
 def _swapped(position: Dim, outer: int, inner: int) -> Dim:
     """In each group, the `outer` by `inner` table of neighbouring pairs is transposed."""
     size = 2 * outer * inner
@@ -23,25 +19,35 @@ def _swapped(position: Dim, outer: int, inner: int) -> Dim:
     return group + within // 2 % inner * 2 * outer + within // (2 * inner) * 2 + within % 2
 
 
-def packed(stage: Contraction, pairs: int) -> tuple[Loops, Contraction]:
-    """The recipe, and the stage that reads its result.
+@dataclass(frozen=True)
+class Packing:
+    """As [slab, row, line]: a slab has a line of k for each column of the result. Each tap is padded to `depth`s.
 
-    On Hopper a thread sums two of every eight rows. They are ordered so that so many `pairs` of those belong to
-    neighbouring columns.
+    A thread sums two of every eight rows. They are ordered so that so many `pairs` of those are neighbours.
     """
-    (batch, _, n), (_, rows, _, run) = stage.axes, _extents(stage, pairs)
-    row, k = Axis("row", rows), Axis("run", run)
-    column, back = (_swapped(row.dim, pairs, 4), _swapped(n.dim, 4, pairs)) if pairs > 1 else (row.dim, n.dim)
-    element = Substitution({n: column, stage.k: k.dim})(stage.b)
-    for guard in expr.undecided([n.extent - 1 - column] * (rows != n.extent) + [stage.k.extent - 1 - k.dim]):
-        element = guarded(element, guard)
-    recipe, load = tabulate(stage, element, [batch, row, stage.tap, k])
-    return recipe, replace(stage, b=Substitution({row: back, k: stage.k.dim})(load))
 
+    depth: int
+    pairs: int
 
-def by_rows(stage: Contraction, pairs: int) -> tuple[Axis, Expr]:
-    """For a stage whose weights are `packed`: the axis of their rows, and their load along it."""
-    extents = _extents(stage, pairs)
-    row = Axis("row", extents[1])
-    index = [axis.dim for axis in (stage.axes[0], row, stage.tap, stage.k)]
-    return row, expr.load(stage.b.data, dims.flatten(index, extents))
+    def axes(self, stage: Contraction) -> tuple[Axis, Axis, Axis]:
+        (batch, _, n), line = stage.axes, min(self.depth, LONGEST_ROW // stage.b.dtype.itemsize)
+        slabs = batch.extent * stage.tap.extent * dims.ceildiv(stage.k.extent, self.depth) * self.depth // line
+        rows = dims.ceildiv(n.extent, 8 * self.pairs) * 8 * self.pairs
+        return Axis("slab", slabs), Axis("row", rows), Axis("line", line)
+
+    def pack(self, stage: Contraction) -> tuple[Loops, Contraction]:
+        """The recipe, and the stage that reads its result."""
+        (batch, _, n), (slab, row, line) = stage.axes, self.axes(stage)
+        piece = Axis("piece", slab.extent // (batch.extent * stage.tap.extent))
+        column, k = _swapped(row.dim, self.pairs, 4), piece.dim * line.extent + line.dim
+        element = Substitution({n: column, stage.k: k})(stage.b)
+        for guard in expr.undecided([n.extent - 1 - column] * (row.extent != n.extent) + [stage.k.extent - 1 - k]):
+            element = guarded(element, guard)
+        recipe, load = tabulate(stage, element, [batch, stage.tap, piece, row, line])
+        places = {piece: stage.k.dim // line.extent, line: stage.k.dim % line.extent}
+        return recipe, replace(stage, b=Substitution(places | {row: _swapped(n.dim, 4, self.pairs)})(load))
+
+    def load(self, stage: Contraction) -> Expr:
+        """Along its `axes`, for a stage that `pack` has made."""
+        axes = self.axes(stage)
+        return expr.load(stage.b.data, dims.flatten([x.dim for x in axes], [x.extent for x in axes]))

@@ -73,11 +73,11 @@ class Hooks:
         self._lines.append(_GLUON)
         self.add(name, axes, "destination").copy(load, "destination")
 
-    def copy_box(self, name: str, axes: Sequence[Axis], box: Box, rows: int, columns: int) -> None:
-        """Into a block of this size, of which the box may leave the last rows as they were."""
+    def copy_box(self, name: str, axes: Sequence[Axis], box: Box, shape: Sequence[int]) -> None:
+        """To the start of a block of this shape. The box alone says how many rows are written."""
         self._lines.append(_GLUON)
         dtype, rank = self.stage.reads[box.map.read].dtype, len(box.corner)
-        shape, scope = [1] * (rank - 2) + [rows, columns], self.add(name, axes, "maps", "barrier", "block")
+        shape, scope = [*[1] * rank, *shape][-rank:], self.add(name, axes, "maps", "barrier", "block")
         corner = ", ".join(map(scope.position, reversed(box.corner)))
         layout = f"NVMMASharedLayout({box.map.box[0] * dtype.itemsize}, {8 * dtype.itemsize}, {rank})"
         block = f"block._reinterpret(block.dtype, {shape}, tl.{layout})"

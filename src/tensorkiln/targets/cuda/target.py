@@ -25,16 +25,17 @@ from tensorkiln.targets.base import (
     is_static,
     source_digest,
     split_at_rows,
+    tabulate,
 )
 from tensorkiln.targets.cuda.attention import Flash, Spread
 from tensorkiln.targets.cuda.contraction import Tiles
 from tensorkiln.targets.cuda.hardware import KNOWN, PRODUCTS, Hardware
 from tensorkiln.targets.cuda.long_rows import in_parts, parts_for
 from tensorkiln.targets.cuda.loops import Rows
-from tensorkiln.targets.cuda.packing import packed
 from tensorkiln.targets.cuda.rough import roughly
 from tensorkiln.targets.cuda.source import Source, compile_source
 from tensorkiln.targets.cuda.streaming import Streamed
+from tensorkiln.targets.cuda.tilings import tilings
 from tensorkiln.targets.cuda.windows import stacked_windows
 
 
@@ -99,7 +100,7 @@ class Cuda:
             list(Tiles.candidates(stage, self.gpu, sizes, wide)) if has_tiles else []
         )
         if Streamed.suits(stage, self.gpu):
-            products = [*Streamed.candidates(stage, self.gpu, sizes, wide), *products[: 4 if wide else 1]]
+            products = [*tilings(stage, self.gpu, sizes, wide), *products[: 4 if wide else 1]]
         likeliest, *others = (self._products(stage, each, sizes) for each in products or [None])
         # The ways to finish a norm are tried behind the likeliest product only.
         field = [likeliest[0], *(each[0] for each in others), *likeliest[1:] * stage.reduces_rows]
@@ -136,9 +137,12 @@ class Cuda:
                 defer_epilogue(stage, tiles.parts) if tiles and tiles.parts > 1 else split_at_rows(stage)
             )
             endings = self._candidates(epilogue, sizes)
-        if is_static(stage.b, [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
-            recipe, stage = packed(stage, tiles.pairs(stage) if isinstance(tiles, Streamed) else 1)
+        if isinstance(tiles, Streamed):
+            recipe, stage = tiles.packing(stage).pack(stage)
             packing = self._candidates(recipe, sizes)[0]
+        elif is_static(stage.b, axes := [stage.axes[0], stage.axes[2], stage.tap, stage.k]):
+            recipe, packed = tabulate(stage, stage.b, axes)
+            packing, stage = self._candidates(recipe, sizes)[0], replace(stage, b=packed)
         product = (Launch(stage, tiles),) if tiles else self._candidates(stage.as_loops(), sizes)[0]
         return [packing + product + ending for ending in endings]
 
@@ -149,10 +153,9 @@ class Cuda:
 
     def compile(self, launches: Sequence[Launch]) -> Iterator[Code | None]:
         # Starting a worker costs about as much as two kernels.
-        workers = joblib.Parallel(max(min(joblib.cpu_count(), len(launches) // 2), 1), return_as="generator")
-        jobs = [
-            joblib.delayed(compile_source)(self.source(launch), self.gpu.capability) for launch in launches
-        ]
+        count = max(min(joblib.cpu_count(), len(launches) // 2), 1)
+        workers = joblib.Parallel(count, return_as="generator", pre_dispatch="all")
+        jobs = (joblib.delayed(compile_source)(self.source(x), self.gpu.capability) for x in launches)
         for code in workers(jobs):
             yield code if code and code.shared_bytes <= self.gpu.shared_bytes else None
 
