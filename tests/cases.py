@@ -165,6 +165,25 @@ CASES = {
         zero=0.0,
         minus_infinity=-np.inf,
     ),
+    "attention_in_shifted_windows": Case(
+        model(
+            """(float[B,6,4,16] x) => (y) {
+            end = Slice(x, two, far, one) start = Slice(x, zero, two, one) rolled = Concat<axis=1>(end, start)
+            windows = Reshape(rolled, cut) q = MatMul(windows, w) k = Transpose<perm=[0,2,1]>(windows)
+            qk = MatMul(q, k) apart = Reshape(qk, by_image) masked = Add(apart, mask)
+            scores = Reshape(masked, together) p = Softmax(scores) y = MatMul(p, windows) }""",
+            zero=[0],
+            one=[1],
+            two=[2],
+            far=[99],
+            cut=[-1, 8, 16],
+            by_image=[-1, 3, 8, 8],
+            together=[-1, 8, 8],
+            w=(16, 16),
+            mask=(3, 8, 8),
+        ),
+        [{"B": 2}, {"B": 1}],
+    ),
     "last_token": attention(
         "m = Unsqueeze(mask, axes) scores = Where(m, scaled, lowest)",
         ", bool[B,S,S] mask",

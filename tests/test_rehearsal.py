@@ -33,9 +33,7 @@ def gpu(monkeypatch, tmp_path):
 
     def time_steps(number, steps, sizes, count):
         state.runs += 1
-        return [
-            sum(4e-6 - 1e-6 * ("m=64" in s.tactic) - 5e-7 * (s.pacing.reach == 2) for s in steps)
-        ] * count
+        return [sum(4e-6 - 1e-6 * ("m=64" in s.tactic) - 5e-7 * (s.pacing.reach == 2) for s in steps)] * count
 
     context = SimpleNamespace(restrict=lambda _: None, fill=lambda *_: None, time_steps=time_steps)
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path))

@@ -76,7 +76,7 @@ def recognise_attention(g: Rewriter, value: Value) -> Value | None:
         return None
     # The scores are never formed, so nothing else may need them.
     found = _product_behind(g, softmax.inputs[0])
-    if not found or g.shared(weights) or found.inputs[1].rank != value.rank:
+    if not found or g.shared(weights) or found.inputs[1].rank != value.rank or found.shape != softmax.shape:
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(g, x) for x in found.inputs)
     if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (q.shape[-1], v.shape[-1])):
@@ -89,13 +89,19 @@ def recognise_attention(g: Rewriter, value: Value) -> Value | None:
     return g.add(op, operands, value.dtype, value.shape)
 
 
+def _regroups(value: Value) -> bool:
+    """Whether it only reshapes the batch of some matrices, as is done to give each window its own mask."""
+    return isinstance(value.op, p.Reshape) and value.inputs[0].shape[-2:] == value.shape[-2:]
+
+
 def _product_behind(g: Rewriter, scores: Value, depth: int = LONGEST_SCORE) -> Value | None:
     """The matrix product that `scores` is computed from, element by element."""
     if g.shared(scores) or depth == 0:
         return None
     if isinstance(scores.op, p.MatMul):
         return scores
-    return next(filter(None, (_product_behind(g, x, depth - 1) for x in scores.inputs if scores.fn)), None)
+    sources = scores.inputs if scores.fn or _regroups(scores) else ()
+    return next(filter(None, (_product_behind(g, x, depth - 1) for x in sources)), None)
 
 
 def _as_expression(g: Rewriter, scores: Value, product: Value, raw: Expr, extras: list[Value]) -> Expr:
@@ -104,11 +110,10 @@ def _as_expression(g: Rewriter, scores: Value, product: Value, raw: Expr, extras
         return raw
     if scores.number is not None:
         return expr.const(scores.number, scores.dtype)
-    if scores.fn and _product_behind(g, scores) is product:
-        return Expr(
-            scores.fn, scores.dtype, [_as_expression(g, x, product, raw, extras) for x in scores.inputs]
-        )
-    extras.append(scores)
+    if _product_behind(g, scores) is product:
+        args = [_as_expression(g, x, product, raw, extras) for x in scores.inputs]
+        return Expr(scores.fn, scores.dtype, args) if scores.fn else args[0]
+    extras.append(g.reshape(scores, product.shape))
     return expr.arg(len(extras), scores.dtype)
 
 

@@ -152,6 +152,26 @@ def fold_pad_into_conv(g: Rewriter, conv: Value) -> Value | None:
     return g.add(replace(conv.op, window=window), [x, w], conv.dtype, conv.shape)
 
 
+@rewrites(p.Concat)
+def roll_as_a_view(g: Rewriter, value: Value) -> Value | None:
+    """A tensor's end joined to its start is a slice of that tensor twice over, which its readers need not store.
+
+    Along the last axis, they could not then read it in vectors.
+    """
+    assert isinstance(value.op, p.Concat)
+    axis, shape, end = value.op.axis, value.shape, value.inputs[0]
+    if len(value.inputs) != 2 or not isinstance(end.op, p.Slice) or axis == value.rank - 1:
+        return None
+    x, length, shift = end.inputs[0], shape[axis], value.inputs[1].shape[axis]
+    if x.shape != shape or not isinstance(length, int):
+        return None
+    if value.inputs != (g.narrow(x, axis, shift, length - shift), g.narrow(x, axis, 0, shift)):
+        return None
+    once, twice = ((*shape[:axis], count, *shape[axis:]) for count in (1, 2))
+    doubled = g.reshape(g.broadcast(g.reshape(x, once), twice), replaced(shape, axis, 2 * length))
+    return g.narrow(doubled, axis, shift, length)
+
+
 @rewrites(p.Pool)
 def pool_axis_by_axis(g: Rewriter, pool: Value) -> Value | None:
     """The sum or the maximum of a large window is that of its rows'."""

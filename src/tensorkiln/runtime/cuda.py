@@ -108,7 +108,11 @@ class CudaExecutor(Executor):
         """For each: the address, the bytes and a block's share of two prefetches, and whether it is eager."""
         pending = deque((n, step.weights) for n, step in enumerate(steps) if step.weights is not None)
         for number, step in enumerate(steps):
-            (reach, is_eager), tasks, spans = step.pacing, max(dims.resolve(step.tasks, sizes), 1), list[int]()
+            (reach, is_eager), tasks, spans = (
+                step.pacing,
+                max(dims.resolve(step.tasks, sizes), 1),
+                list[int](),
+            )
             while pending and pending[0][0] < number + reach and len(spans) < 6:
                 reader, block = pending.popleft()
                 nbytes = dims.resolve(self.plan.blocks[block].nbytes) // 16 * 16

@@ -10,6 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from tensorkiln.ir.dims import Sizes
+from tensorkiln.ir.signature import NO_BAD_INDEX
 from tensorkiln.ir.types import Array
 from tensorkiln.runtime import device
 from tensorkiln.runtime.arguments import Arguments
@@ -211,6 +212,20 @@ class CudaContext(Context[_Binding]):
         self._uploaded = (bound, inputs)
         found: list[Any] = [y or staged.copy() for y, (_, _, staged) in zip(outputs, bound.results)]
         return bound.checks + found
+
+    def run_again(self, placement: Placement) -> bool:
+        if not (ready := self._standing) or ready[0] is not placement:
+            return False
+        bound = ready[1]
+        with self.executor.device:
+            try:
+                bound.graph.launch(placement.stream)
+            finally:
+                call(driver.cuStreamSynchronize, placement.stream)
+        for check in bound.checks:
+            if check.item() != NO_BAD_INDEX:
+                return False
+        return 1 not in self.flags.tobytes()
 
     def _prepared(self, number: int, inputs: Sequence[Array], sizes: Sizes) -> _Binding:
         bound = self._upload(number, inputs, sizes, self.stream)

@@ -28,12 +28,12 @@ _POOLED_BYTES = 2**28
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
-    status, *values = function(*args)
+    results = function(*args)
+    if not (status := results[0]):
+        return results[1] if len(results) > 1 else None
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU has too little free")
-    if status:
-        raise Error(f"CUDA failed in {function.__name__}: {status.name}")
-    return values[0] if values else None
+    raise Error(f"CUDA failed in {function.__name__}: {status.name}")
 
 
 @dataclass(frozen=True)

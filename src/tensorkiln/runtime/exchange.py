@@ -95,9 +95,9 @@ def _identity(arrays: Mapping[str, Any], torch: Any) -> list[Any] | None:
     found: list[Any] = []
     for name, x in arrays.items():
         if type(x) is DeviceArray:
-            found.append((name, x.address, x.shape, x.dtype))
+            found += name, x.address, x.shape, x.dtype
         elif torch and type(x) is torch.Tensor and x.is_cuda and x.is_contiguous():
-            found.append((name, x.data_ptr(), x.shape, x.dtype))
+            found += name, x.data_ptr(), x.shape, x.dtype
         else:
             return None
     return found
@@ -127,6 +127,8 @@ def run(engine: Engine, inputs: Mapping[str, Any], outputs: Mapping[str, Any], s
         handle = theirs
     if (call := context.calls.get(key := (handle, *given, None, *wanted))) is None:
         return _checked_run(engine, inputs, outputs, handle, key)
+    if len(outputs) == len(call.names) and context.run_again(call.placement):
+        return {name: outputs[name] for name in engine.output_names}
     results: dict[str, Any] = call.run(context, engine.output_names)
     results.update(outputs)
     return results

@@ -94,6 +94,10 @@ class Context(ABC, Generic[B]):
             self.raise_alarm(segment)
         return results
 
+    def run_again(self, placement: Placement) -> bool:
+        """A quick way for a standing call whose arrays are all given. Unless that went well, it must still be run."""
+        return False
+
     def raise_alarm(self, segment: Segment) -> None:
         if (flag := _first_raised(self.flags)) is not None:
             raise RangeError(segment.alarms[flag])

@@ -34,7 +34,7 @@ class _Mapping(Protocol):
 class Launch:
     stage: Stage
     tactic: Tactic
-    pacing: Pacing = Pacing()
+    pacing: Pacing = Pacing()  # noqa: RUF009 - it cannot change.
 
     @cached_property
     def digest(self) -> str:

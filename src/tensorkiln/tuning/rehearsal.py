@@ -33,7 +33,7 @@ _LEAST_GAIN, _LEAST_SHARE = 1e-7, 5e-4
 #: What is tried for every launch at once.
 _REACHES = (0, 1, 2, 4, 7)
 #: For each pass that is asked for, further ones are begun until so many launches have been timed.
-_PATIENCE = 25_000
+_PATIENCE = 35_000
 
 
 class Rehearsal:

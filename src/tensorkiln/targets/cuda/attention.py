@@ -76,7 +76,12 @@ class Flash:
         hooks.operand("LOAD_Q", [head, m, d], stage.q)
         hooks.operand("LOAD_K", [head, d, key], stage.k)
         hooks.operand("LOAD_V", [head, key, e], stage.v)
-        options = {"depth": depth, "width": width, "zero_nan": stage.zero_nan, "precision": precision_of(stage)}
+        options = {
+            "depth": depth,
+            "width": width,
+            "zero_nan": stage.zero_nan,
+            "precision": precision_of(stage),
+        }
         return hooks.source(
             "kernels.attention", self.warps, self.stages, None, overlaps=gpu.overlaps, **options, **vars(self)
         )
@@ -122,7 +127,10 @@ class Spread:
 
     def source(self, stage: Attention, gpu: Hardware) -> Source:
         (head, m, e), key, d, (depth, width) = stage.axes, stage.key, stage.depth, _widths(stage)
-        hooks, (q, k, v) = _hooks(stage, self.queries, self.keys, self.warps), filter(None, self._boxes(stage))
+        hooks, (q, k, v) = (
+            _hooks(stage, self.queries, self.keys, self.warps),
+            filter(None, self._boxes(stage)),
+        )
         hooks.copy_box("COPY_Q", [head, m, d], q, [self.queries, depth])
         hooks.copy_box("COPY_K", [head, key, d], k, [self.keys, depth])
         hooks.copy_box("COPY_V", [head, key, e], v, [self.keys, width])

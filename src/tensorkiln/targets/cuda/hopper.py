@@ -2,7 +2,8 @@
 
 Each operand has a ring of stages in shared memory. The copy engine starts the weights into theirs before the kernel
 waits for the one before it. Activations come the same way if they are `boxed`, and else are copied by threads.
-Unless a block `keeps_weights`, the two rings have one length. A tile's columns are one or two panels, each a power of two wide.
+Unless a block `keeps_weights`, the two rings have one length. A tile's columns are one or two panels, each a
+power of two wide.
 """
 
 from typing import TypeAlias
@@ -11,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language import debug_barrier
 
 from tensorkiln.targets.cuda.kernels import begin
 
@@ -83,7 +85,9 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for number in gl.static_range(COUNT):
         mbarrier.init(made.index(number), ARRIVALS)
-    gl.inline_asm_elementwise("fence.mbarrier_init.release.cluster; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        "fence.mbarrier_init.release.cluster; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1
+    )
     return made
 
 
@@ -105,7 +109,9 @@ def _place(args: gl.tuple, task: gl.tensor, G: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _copy_a(given: gl.tuple, block: Ring, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr) -> None:
+def _copy_a(
+    given: gl.tuple, block: Ring, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr
+) -> None:
     maps, args = given
     position = place[0] * G.steps + step
     tap, k = position // G.k_blocks, position % G.k_blocks * G.k
@@ -114,13 +120,21 @@ def _copy_a(given: gl.tuple, block: Ring, full: Ring, place: gl.tuple, step: gl.
     else:
         layout: gl.constexpr = in_runs(G.k, G.a_run, gl.num_warps())
         m = G.ROWS(args, place[2], gl.arange(0, G.m, gl.SliceLayout(1, layout)))
-        G.COPY_A(args, place[1], m[:, None], tap, k + gl.arange(0, G.k, gl.SliceLayout(0, layout))[None, :], block)
+        G.COPY_A(
+            args, place[1], m[:, None], tap, k + gl.arange(0, G.k, gl.SliceLayout(0, layout))[None, :], block
+        )
         async_copy.mbarrier_arrive(full, increment_count=False)
 
 
 @gluon.jit
 def _copy_b(
-    given: gl.tuple, b: gl.tuple, slot: gl.tensor, full: Ring, place: gl.tuple, step: gl.tensor, G: gl.constexpr
+    given: gl.tuple,
+    b: gl.tuple,
+    slot: gl.tensor,
+    full: Ring,
+    place: gl.tuple,
+    step: gl.tensor,
+    G: gl.constexpr,
 ) -> None:
     """One step's weights; or those of every step, for a block that `keeps_weights`."""
     maps, args = given
@@ -181,7 +195,9 @@ def _finished(sums: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _indices(args: gl.tuple, like: gl.tensor, place: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def _indices(
+    args: gl.tuple, like: gl.tensor, place: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
     m = G.ROWS(args, place[2], gl.arange(0, G.m, gl.SliceLayout(1, like.type.layout)))
     n = place[3] + FIRST + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
     return m[:, None], n[None, :]
@@ -261,7 +277,7 @@ def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) 
         if G.a_stages < G.steps and step > 0 and ahead < G.steps:
             # The step before is then done, and its slots are free.
             hopper.warpgroup_mma_wait(len(b), sums)
-            gl.thread_barrier()
+            debug_barrier()
             free = ahead % G.a_stages
             _copy_a(given, a.index(free), full.index(free), place, ahead, G)
             if not G.keeps_weights:
@@ -274,7 +290,9 @@ def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) 
 
 
 @gluon.jit
-def _produce(given: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr) -> None:
+def _produce(
+    given: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr
+) -> None:
     full, empty, _ = signals
     args, count = given[1], 0
     begin(pacing, True)
@@ -291,7 +309,9 @@ def _produce(given: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: g
 
 
 @gluon.jit
-def _consume(args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr) -> None:
+def _consume(
+    args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl.tuple, G: gl.constexpr
+) -> None:
     full, empty, kept = signals
     weights, count = _loaded(args, _place(args, gl.program_id(0), G), G.LOAD_WEIGHTS, G), 0
     if G.keeps_weights:
@@ -305,11 +325,11 @@ def _consume(args: gl.tuple, pacing: gl.tuple, a: Ring, b: gl.tuple, signals: gl
             mbarrier.wait(full.index(slot), count // G.a_stages % 2)
             sums = _multiply(a.index(slot), b, step if G.keeps_weights else slot, sums, G)
             hopper.warpgroup_mma_wait(len(b), sums)
-            gl.thread_barrier()
+            debug_barrier()
             mbarrier.arrive(empty.index((count + G.a_stages - 1) % G.a_stages), pred=step > 0)
             count += 1
         done = _finished(sums)
-        gl.thread_barrier()
+        debug_barrier()
         mbarrier.arrive(empty.index((count - 1) % G.a_stages))
         _store(args, done, place, weights, tensors, G)
 

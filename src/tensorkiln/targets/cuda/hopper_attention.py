@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.language import debug_barrier
 
 from tensorkiln.targets.cuda.hopper import Ring, barriers, in_runs, prefetch_maps
 from tensorkiln.targets.cuda.kernels import averaged, begin, shares_of
@@ -69,10 +70,15 @@ def _expect(arrived: Ring, QUERY_BYTES: gl.constexpr, G: gl.constexpr) -> None:
     mbarrier.expect(arrived.index(1), 2 * G.keys * G.width)
 
 
+@gluon.constexpr_function
+def _staggered(rank: int) -> gl.SwizzledSharedLayout:
+    """Four rows of sums, which are stored at once, lie in different banks."""
+    return gl.SwizzledSharedLayout(8, 1, 4 if rank == 3 else 1, list(reversed(range(rank))))
+
+
 @gluon.jit
-def _shared(x: gl.tensor) -> Ring:
-    layout: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [2, 1, 0]) if len(x.shape) == 3 else gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    return gl.allocate_shared_memory(x.dtype, x.shape, layout)
+def _room_for(x: gl.tensor) -> Ring:
+    return gl.allocate_shared_memory(x.dtype, x.shape, _staggered(len(x.shape)))
 
 
 @gluon.jit
@@ -96,7 +102,7 @@ def attention(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr)
     peak, total, sums = _attend(args, (q, k, v, arrived), (head, first), 0, G)
     if G.has_more_keys:
         for turn in range(1, gl.cdiv(key_count, G.keys)):
-            gl.thread_barrier()
+            debug_barrier()
             _expect(arrived, 0, G)
             G.COPY_K(args, head, turn * G.keys, 0, maps, arrived.index(0), k)
             G.COPY_V(args, head, turn * G.keys, 0, maps, arrived.index(1), v)
@@ -106,7 +112,7 @@ def attention(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr)
             peak, total = highest, total * old + more * new
             sums = sums * old[:, :, None] + further * new[:, :, None]
 
-    peaks, totals, parts = _shared(peak), _shared(total), _shared(sums)
+    peaks, totals, parts = _room_for(peak), _room_for(total), _room_for(sums)
     peaks.store(peak)
     totals.store(total)
     parts.store(sums)

@@ -61,7 +61,10 @@ def _raising(count: int, limit: float, on_nan: bool) -> tuple[str, str]:
     lines = [f".reg .pred any; .reg .b32 m<{2 * count}>"]
     lines += [f"abs.f32 m{n}, ${n}" for n in range(count, 2 * count)]
     lines += [f"max.{kind} m{n}, m{2 * n}, m{2 * n + 1}" for n in range(count - 1, 0, -1)]
-    lines += [f"setp.{'gtu' if on_nan else 'gt'}.f32 any, m1, {limit:.17e}", f"@any st.global.u8 [${2 * count}], 1"]
+    lines += [
+        f"setp.{'gtu' if on_nan else 'gt'}.f32 any, m1, {limit:.17e}",
+        f"@any st.global.u8 [${2 * count}], 1",
+    ]
     return f"{{ {'; '.join(lines)}; }}", ",".join(["=r"] * count + ["f"] * count + ["l"] * count)
 
 
@@ -110,7 +113,7 @@ def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def loops(args: tl.tuple, pacing: tl.tuple, G: tl.constexpr) -> None:
     rows = tl.program_id(0) * G.rows + tl.arange(0, G.rows)
-    G.BODY(args, rows[:, None], tl.arange(0, G.columns)[None, :], pacing)
+    G.BODY(args, rows[:, None], tl.max_contiguous(tl.arange(0, G.columns), G.run)[None, :], pacing)
 
 
 @triton.jit

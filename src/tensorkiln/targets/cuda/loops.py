@@ -113,7 +113,10 @@ class Rows:
         for store in stores:
             if store not in spread:
                 root.store(store, [row])
-        return hooks.source("kernels.loops", self.warps, 1, self.registers or None, rows=self.rows, columns=self.columns)
+        # With one length of run for every store, no value passes between threads on its way to one.
+        widest = max((x.buffer.dtype.itemsize for x in stage.stores if x.role == "result"), default=1)
+        constants = {"rows": self.rows, "columns": self.columns, "run": min(16 // widest, self.columns)}
+        return hooks.source("kernels.loops", self.warps, 1, self.registers or None, **constants)
 
 
 def _sum_together(first: Expr, second: Expr) -> bool:
@@ -187,14 +190,17 @@ class _Body:
     def reduce(self, nodes: Sequence[Expr]) -> None:
         """One, or two sums that share their trips along the row and their exchanges between threads."""
         root = self.root
-        root.hoist((term for node in nodes for term in node.args), [self.column])
+        if not dims.at_most(self.column.extent, self.tactic.columns):
+            root.hoist((term for node in nodes for term in node.args), [self.column])
         totals = [self.identity(node, self.tactic.columns) for node in nodes]
         for scope in self.across():
             for node, total in zip(nodes, totals):
                 self._fold_in(node, scope, total)
         if len(nodes) == 2 and self.tactic.columns > 1:
             both = root.hook.let(f"tl.sum(tl.join({', '.join(totals)}), 1).split()")
-            totals = [root.hook.let(f"{both}[{n}][:, None].to({triton_type(nodes[0].dtype)})") for n in (0, 1)]
+            totals = [
+                root.hook.let(f"{both}[{n}][:, None].to({triton_type(nodes[0].dtype)})") for n in (0, 1)
+            ]
         else:
             totals = list(map(self._fold_columns, nodes, totals))
         root.known |= dict(zip(nodes, totals))

@@ -31,7 +31,9 @@ class Packing:
 
     def axes(self, stage: Contraction) -> tuple[Axis, Axis, Axis]:
         (batch, _, n), line = stage.axes, min(self.depth, LONGEST_ROW // stage.b.dtype.itemsize)
-        slabs = batch.extent * stage.tap.extent * dims.ceildiv(stage.k.extent, self.depth) * self.depth // line
+        slabs = (
+            batch.extent * stage.tap.extent * dims.ceildiv(stage.k.extent, self.depth) * self.depth // line
+        )
         rows = dims.ceildiv(n.extent, 8 * self.pairs) * 8 * self.pairs
         return Axis("slab", slabs), Axis("row", rows), Axis("line", line)
 
@@ -41,7 +43,9 @@ class Packing:
         piece = Axis("piece", slab.extent // (batch.extent * stage.tap.extent))
         column, k = _swapped(row.dim, self.pairs, 4), piece.dim * line.extent + line.dim
         element = Substitution({n: column, stage.k: k})(stage.b)
-        for guard in expr.undecided([n.extent - 1 - column] * (row.extent != n.extent) + [stage.k.extent - 1 - k]):
+        for guard in expr.undecided(
+            [n.extent - 1 - column] * (row.extent != n.extent) + [stage.k.extent - 1 - k]
+        ):
             element = guarded(element, guard)
         recipe, load = tabulate(stage, element, [batch, stage.tap, piece, row, line])
         places = {piece: stage.k.dim // line.extent, line: stage.k.dim % line.extent}

@@ -49,7 +49,9 @@ class Patches:
 
     @property
     def _corner(self) -> Shape:
-        return tuple(at * length for at, length in zip(dims.unflatten(self.axis.dim, self._counts), self.lengths))
+        return tuple(
+            at * length for at, length in zip(dims.unflatten(self.axis.dim, self._counts), self.lengths)
+        )
 
     def box(self, depth: int) -> Box | None:
         """Of the activations."""
@@ -57,7 +59,9 @@ class Patches:
         load = Substitution({stage.axes[1]: dims.flatten([axis.dim for axis in pixel], self._sides)})(stage.a)
         if not (box := box_of(stage, load, dict(zip(pixel, self.lengths)) | {stage.k: depth})):
             return None
-        return box._replace(corner=tuple(dims.substitute(x, dict(zip(pixel, self._corner))) for x in box.corner))
+        return box._replace(
+            corner=tuple(dims.substitute(x, dict(zip(pixel, self._corner))) for x in box.corner)
+        )
 
     def write_rows(self, hooks: Hooks, rows: int) -> None:
         """The hook that gives m for each row of a tile. It is past the end for one that has no pixel."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 from tensorkiln.ir import dims, expr
+from tensorkiln.ir.dims import Axis
 from tensorkiln.ir.expr import Expr, Substitution
 from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.stage import Attention, Stage
@@ -16,8 +18,8 @@ S = TypeVar("S", bound=Stage)
 #: These have no steps, at which a small error in an operand would become a large one.
 _SMOOTH = {"add", "sub", "mul", "div", "fma", "neg", "abs", "min", "max", "sqrt", "exp", "reduce", "select"}
 _SMOOTH |= {"tanh", "erf", "gelu", "sigmoid"}
-#: A variance about a row's first element loses at most as many roundings as the row has elements.
-_LONGEST_ROW = 4096
+#: At worst, a variance about an element of a row has float32's error times the row's length.
+_LONGEST_ROW = 2048
 
 
 def _tolerant(stage: Stage) -> set[Expr]:
@@ -33,15 +35,22 @@ def _tolerant(stage: Stage) -> set[Expr]:
     return {node for node in nodes if node.dtype == F32 and node not in strict}
 
 
+def _pivot(x: Expr, axes: Sequence[Axis]) -> Expr:
+    """The smaller of a row's first two elements, so that it is not an outlier."""
+    earlier, extents = {n: n for n in expr.walk([x]) if n.op == "reduce"}, [axis.extent for axis in axes]
+    a, b = (Substitution(dict(zip(axes, dims.unflatten(n, extents))), earlier)(x) for n in (0, 1))
+    return (abs(a) <= abs(b)).select(a, b)
+
+
 def _in_one_round(squares: Expr, change: Substitution) -> None:
     """Where `squares` sums (x - mean(x))**2, makes that independent of the mean. A constant row stays exact."""
     (kind, axes), (term, *_) = squares.data, squares.args
     centred = term.args[0] if kind == "sum" and term.op == "mul" and len(set(term.args)) == 1 else None
     count = dims.product(axis.extent for axis in axes)
-    if centred and centred.op == "sub" and isinstance(count, int) and 0 < count <= _LONGEST_ROW:
+    if centred and centred.op == "sub" and isinstance(count, int) and 1 < count <= _LONGEST_ROW:
         x, mean = centred.args
         if mean == expr.reduce("sum", axes, x) / count:
-            shifted = (x := change(x)) - Substitution(dict.fromkeys(axes, 0))(x)
+            shifted = (x := change(x)) - _pivot(x, axes)
             shift = (total := expr.reduce("sum", axes, shifted)) * (1 / count)
             change.nodes[centred] = shifted - shift
             spread = (-total).apply("fma", shift, expr.reduce("dot", axes, shifted, shifted))
@@ -57,7 +66,7 @@ def _quicker(node: Expr, args: list[Expr]) -> Expr | None:
         return None
     a, b = args
     if b.op == "const" and 1e-30 < abs(b.data) < 1e30:
-        return a * (1 / b.data)
+        return a * (1 / float(b.data))
     return a * b.args[0].apply("rsqrt") if b.op == "sqrt" else a.apply("rough_div", b)
 
 

@@ -46,14 +46,14 @@ class Source:
         return kernel, Generated(**vars(hooks), **constants)
 
 
-def compile_source(source: Source, capability: int) -> Code | None:
-    """Needs no GPU. Gluon is experimental, so a kernel in it that does not compile only loses its place."""
+def compile_source(source: Source, capability: int) -> Code | str:
+    """Needs no GPU. Gluon is experimental, so for a kernel in it that does not compile, this gives the reason."""
     try:
         return _compiled(source, capability)
-    except Exception:  # Triton's front end, its passes and ptxas have errors with no common base.
+    except Exception as error:  # Triton's front end, its passes and ptxas have errors with no common base.
         if source.kernel.startswith("kernels."):
             raise
-        return None
+        return str(error)
 
 
 def _compiled(source: Source, capability: int) -> Code:

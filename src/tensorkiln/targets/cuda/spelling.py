@@ -16,7 +16,7 @@ from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.ir.stage import Loops, Stage, Store
+from tensorkiln.ir.stage import Stage, Store
 from tensorkiln.ir.types import BOOL, F32, I8, I32, U8, DType, identity_of, is_float
 from tensorkiln.targets import approximations
 

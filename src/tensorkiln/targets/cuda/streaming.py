@@ -118,7 +118,9 @@ class Streamed:
     def source(self, stage: Contraction, gpu: Hardware) -> Source:
         (batch, m, n), counts, keeps_weights = stage.axes, self._counts(stage), self.keeps_weights(stage)
         patches, packing, boxes = self._patches(stage), self.packing(stage), self._boxes(stage)
-        hooks = Hooks(stage, {m: self.m if patches.lengths == (self.m,) else None, n: self.n, stage.k: self.k})
+        hooks = Hooks(
+            stage, {m: self.m if patches.lengths == (self.m,) else None, n: self.n, stage.k: self.k}
+        )
         hooks.sizes(*(dims.maximum(count, 1) for count in counts[:2]), self._tiles(stage))
         patches.write_rows(hooks, self.m)
         line, nbytes = boxes[0].map.box[0], self.k * stage.a.dtype.itemsize

@@ -81,7 +81,9 @@ class Hooks:
         corner = ", ".join(map(scope.position, reversed(box.corner)))
         layout = f"NVMMASharedLayout({box.map.box[0] * dtype.itemsize}, {8 * dtype.itemsize}, {rank})"
         block = f"block._reinterpret(block.dtype, {shape}, tl.{layout})"
-        scope.hook.write(f"tma.async_copy_global_to_shared(maps[{len(self._maps)}], [{corner}], barrier, {block})")
+        scope.hook.write(
+            f"tma.async_copy_global_to_shared(maps[{len(self._maps)}], [{corner}], barrier, {block})"
+        )
         self._maps.append((f"tensordesc<{_short_name(dtype)}{shape},{layout}>", rank))
 
     def preload(self, name: str, axes: Sequence[Axis], loads: Sequence[Expr]) -> dict[Expr, str]:

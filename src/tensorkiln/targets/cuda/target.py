@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,6 +38,14 @@ from tensorkiln.targets.cuda.source import Source, compile_source
 from tensorkiln.targets.cuda.streaming import Streamed
 from tensorkiln.targets.cuda.tilings import tilings
 from tensorkiln.targets.cuda.windows import stacked_windows
+
+_log = logging.getLogger("tensorkiln")
+
+
+@functools.cache
+def _warn_of_gluon() -> None:
+    version = importlib.metadata.version("triton")
+    _log.warning("Triton %s does not compile some kernels for Hopper, so the engine may be slower", version)
 
 
 @dataclass(frozen=True)
@@ -156,8 +165,11 @@ class Cuda:
         count = max(min(joblib.cpu_count(), len(launches) // 2), 1)
         workers = joblib.Parallel(count, return_as="generator", pre_dispatch="all")
         jobs = (joblib.delayed(compile_source)(self.source(x), self.gpu.capability) for x in launches)
-        for code in workers(jobs):
-            yield code if code and code.shared_bytes <= self.gpu.shared_bytes else None
+        for launch, code in zip(launches, workers(jobs)):
+            if isinstance(code, str):
+                _log.debug("%r does not compile: %s", launch.tactic, code)
+                _warn_of_gluon()
+            yield code if isinstance(code, Code) and code.shared_bytes <= self.gpu.shared_bytes else None
 
     def driver(self) -> None:
         return None

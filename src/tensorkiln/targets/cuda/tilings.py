@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -88,7 +87,11 @@ def _small(p: _Problem) -> Iterator[Streamed]:
         _SMALL_TILES, (1, 2, 3, 4, 6, 8, 9, 12), sorted(depths), (1, 2)
     ):
         (steps, rest), lines = divmod(p.steps(depth), parts), p.lines(depth, together)
-        if rest or rows > max(power_of_two(p.m), 64) or columns > max(power_of_two(p.n), 16 if rows >= 64 else 64):
+        if (
+            rest
+            or rows > max(power_of_two(p.m), 64)
+            or columns > max(power_of_two(p.n), 16 if rows >= 64 else 64)
+        ):
             continue
         stages = [min(steps, (lines - steps * columns) // rows), steps]
         if stages[0] < min(steps, 3):
@@ -101,7 +104,7 @@ def _cycles_of_few(x: Streamed, p: _Problem) -> float:
     steps, line, rows = p.steps(x.k) // x.parts, x.k * p.itemsize, min(x.m, p.m)
     # An instruction takes as long as its arithmetic, or as reading its operands.
     shapes = [(x.m, width) if x.m >= 64 else (width, x.m) for width in x.widths]
-    multiplying = sum(m / 64 * max(n / 2, 16 + n / 4) for m, n in shapes) * (0.8 + 0.2 * len(shapes))
+    multiplying = sum(m / 64 * max(n / 2, 16 + n / 4, 24) for m, n in shapes) * (0.8 + 0.2 * len(shapes))
     streamed = rows + x.n * (x.b_stages < steps)
     loop = max(
         steps * (multiplying * line / 32 + 50) + 150 * (2 * steps - x.a_stages - x.b_stages),
@@ -170,16 +173,27 @@ def _many(p: _Problem, more: int) -> list[Streamed]:
     return sorted((x for each in ranked for x in each[: 3 * more]), key=lambda x: _cycles_of_many(x, p))
 
 
+def _with_copiers(field: list[Streamed], p: _Problem, more: int) -> list[Streamed]:
+    """Threads often beat the copy engine where memory sets the pace, or where a ring is refilled many times."""
+    threaded = [
+        x
+        for x in field
+        if p.tiles(x.m, x.n) > p.gpu.multiprocessors or p.steps(x.k) > 3 * x.a_stages * x.parts
+    ]
+    return [*map(p.boxed, field), *threaded[: None if p.steps(p.depth(128)) <= 4 else 3 * more]]
+
+
 def tilings(stage: Contraction, gpu: Hardware, sizes: Sizes, wide: bool) -> list[Streamed]:
     """The likeliest first."""
     extents = dims.resolve_shape([axis.extent for axis in (*stage.axes, stage.tap, stage.k)], sizes)
     batch, m, n, taps, k = (max(extent, 1) for extent in extents)
     p, more = _Problem(stage, gpu, batch, m, n, taps, k), 3 if wide else 1
     for sides in ((m,), dims.resolve_shape(stage.images, sizes)):
-        if sides and math.prod(sides) and Patches(stage, fewest(sides, 16)[1]).box(32):
+        if sides and all(sides) and Patches(stage, fewest(sides, 16)[1]).box(32):
             p = replace(p, sides=sides)
             break
     tiles = p.tiles(64, 64) / gpu.multiprocessors
     # In between, either kind may win.
-    few, many = _few(p, more) if tiles <= 4 else (), _many(p, more) if tiles > 2 else ()
-    return list(map(p.boxed, dict.fromkeys([*many, *itertools.islice(few, 2 * more if many else None)])))
+    many = _many(p, more) if tiles > 2 else []
+    few = list(itertools.islice(_few(p, more), 2 * more if many else None)) if tiles <= 4 else []
+    return list(dict.fromkeys(_with_copiers([*many, *few], p, more)))
