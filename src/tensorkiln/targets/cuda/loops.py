@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln.ir import dims, expr
@@ -92,7 +92,7 @@ class Rows:
         body = _Body(self, root, column)
         flat = stage.substituted(change)
         stores, values = flat.stores, flat.expressions
-        body.preload([load for load in loads_in(values) if are_weights(load, stage)])
+        body.prepare(loads_in(values))
         root.hook.write(f"begin(pacing, {gpu.overlaps})")
         spread = [store for store in stores if store.runs_over([column] * bool(stage.inner))]
         reductions = [node for node in expr.walk(values) if node.op == "reduce"]
@@ -138,17 +138,26 @@ class _Body:
             else 0
         )
 
-    def preload(self, weights: Sequence[Expr]) -> None:
-        """Those that are not in a loop, so that they arrive while the kernel before still runs."""
-        is_whole = dims.at_most(self.column.extent, self.tactic.columns)
-        for load in weights:
-            if is_whole or self.column not in load.free:
-                self.root(load)
-        # A window's weights take a register for each point and each of a thread's rows.
-        if not is_whole and self.tactic.rows * len(self._unrolled) <= 64 * 32 * self.tactic.warps:
+    def prepare(self, loads: Sequence[Expr]) -> None:
+        """While the kernel before still runs, weights are loaded; and other loads located, given the registers."""
+        root, is_whole = self.root, dims.at_most(self.column.extent, self.tactic.columns)
+
+        def early(scope: TritonSpeller, chosen: Iterable[Expr]) -> dict[Expr, str]:
+            found: dict[Expr, str] = {}
+            for load in chosen:
+                if are_weights(load, root.stage):
+                    found[load] = scope(load)
+                elif self.tactic.registers and not load.args:
+                    found |= scope.locate(load)
+            return found
+
+        root.known |= early(root, (load for load in loads if is_whole or self.column not in load.free))
+        # A window takes registers for each point and each of a thread's rows.
+        most = (72 if self.tactic.registers else 64) * 32 * self.tactic.warps
+        if not is_whole and self.tactic.rows * len(self._unrolled) <= most:
             for position in self._unrolled:
-                scope = self.root.at({self.column: str(position)})
-                self._preloaded[position] = {load: scope(load) for load in weights}
+                scope = root.at({self.column: str(position)})
+                self._preloaded[position] = early(scope, (x for x in loads if self.column in x.free))
 
     def across(self) -> Iterator[TritonSpeller]:
         """Scopes that cover the columns. If one block holds them all, what it loads serves every pass."""

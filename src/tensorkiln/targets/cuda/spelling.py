@@ -98,6 +98,10 @@ def _cast(s: TritonSpeller, node: Expr, x: str) -> str:
     return s.hook.let(f"{x}.to({triton_type(node.dtype)})")
 
 
+def _place_of(load: Expr) -> Expr:
+    return Expr("place", load.dtype, [load])
+
+
 class TritonSpeller(Speller[str]):
     """A scope in a hook. `points` names the position of each axis, and `ragged` the axes whose blocks may
     reach past their extents."""
@@ -245,8 +249,18 @@ class TritonSpeller(Speller[str]):
     def within(self, node: Expr) -> str:
         return self.hook.let(" & ".join(self.holds(node.indices)))
 
+    def locate(self, load: Expr) -> dict[Expr, str]:
+        """Works out a load's addresses and mask now. Gives what a scope must know in order to use them."""
+        parts = self._access(load.data, load.indices[0], load.indices[1:], load.free)
+        return {_place_of(load): " ".join(self.hook.let(part) for part in parts if part)}
+
     def load(self, node: Expr, spanning: Iterable[Axis] = ()) -> str:
-        address, mask = self._access(node.data, node.indices[0], node.indices[1:], node.free.union(spanning))
+        if place := self.known.get(_place_of(node)):
+            address, _, mask = place.partition(" ")
+        else:
+            address, mask = self._access(
+                node.data, node.indices[0], node.indices[1:], node.free.union(spanning)
+            )
         loaded = (
             f"tl.load({address}, {mask}, {0.0 if node.dtype == FP8 else 0})"
             if mask
