@@ -16,7 +16,7 @@ import numpy as np
 import tensorkiln as tk
 
 BYTES_PER_SECOND, MULTIPLY_ADDS_PER_SECOND = 3.35e12, 989e12 / 2
-KINDS = {"Streamed": "products", "Tiles": "products", "Flash": "attention", "Rows": "norms, windows and maps"}
+KINDS = {"Streamed": "products", "Tiles": "products", "Flash": "attention", "Spread": "attention"}
 
 
 def table(name, engine, each=False):
@@ -24,7 +24,7 @@ def table(name, engine, each=False):
     steps, totals = plan.steps, defaultdict(lambda: np.zeros(4))
     ends = [np.median(engine.context.time_steps(0, steps[: n + 1], {}, 5)) for n in range(len(steps))]
     for step, seconds in zip(steps, np.diff([0, *ends])):
-        kind = KINDS[step.tactic.partition("(")[0]]
+        kind = KINDS.get(step.tactic.partition("(")[0], "norms, windows and maps")
         nbytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in step.inputs + step.outputs)
         nbytes += 0 if step.weights is None else plan.blocks[step.weights].nbytes
         work = step.work * {"products": 1, "attention": 2}.get(kind, 0)
