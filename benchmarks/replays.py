@@ -1,6 +1,6 @@
 """What a fast GPU engine must also do: repeat its bits, keep them under taps, and cost little to call.
 
-python benchmarks/replays.py --seeded [--batch 32] [NAME ...]
+python benchmarks/replays.py --seeded [--batch 32 --tap-every 8] [--only bits] [NAME ...]
 
 Before each replay, the scratch memory is filled with NaN or with large numbers. The host's share is the time of
 `engine.run` less that of the graph. The dynamic engine takes 1 to twice the batch, and 1 to 512 tokens.
@@ -11,6 +11,7 @@ import time
 
 import models
 import numpy as np
+import onnx
 
 import tensorkiln as tk
 
@@ -30,42 +31,61 @@ def seconds_of(call):
     return float(np.median(np.diff(marks)))
 
 
-def main():
+def prepared(name, args):
+    """The engine, its inputs on the host and on the device, and a buffer for its output."""
     import torch
 
+    feeds = models.sample_inputs(name, args.batch, args.length)
+    engine = tk.build(models.path(name, args), "cuda", "fp16", {key: x.shape for key, x in feeds.items()})
+    given, into = (
+        {k: torch.from_numpy(x).cuda() for k, x in each.items()} for each in (feeds, engine.run(feeds))
+    )
+    return engine, feeds, given, into
+
+
+def bits(name, args):
+    import torch
+
+    engine, feeds, given, into = prepared(name, args)
+    ((key, output),), same = into.items(), 0
+    expected = output.clone().view(torch.int32)
+    for turn in range(REPLAYS):
+        engine.context.fill(0, {}, (0xFF, 0x7B)[turn % 2])
+        same += torch.equal(engine.run(given, {key: output.zero_()})[key].view(torch.int32), expected)
+    path, taps = models.path(name, args), ["*"]
+    if args.tap_every > 1:
+        computing = ("Conv", "MatMul", "Gemm", "Add", "Relu", "Clip", "Softmax", "LayerNormalization")
+        taps = [node.output[0] for node in onnx.load(path).graph.node if node.op_type in computing][
+            :: args.tap_every
+        ]
+    tapped = tk.build(path, "cuda", "fp16", {k: x.shape for k, x in feeds.items()}, taps=taps).run(feeds)
+    is_kept = tapped[key].tobytes() == expected.cpu().numpy().tobytes()
+    return f"same bits in {same} of {REPLAYS} replays; with {len(tapped) - 1} taps: {is_kept}"
+
+
+def calls(name, args):
+    engine, feeds, given, into = prepared(name, args)
+    graph = on_the_device(engine, feeds)
+    added = [
+        1e6 * (seconds_of(lambda x=x: engine.run(*x)) - graph) for x in ((given, into), (given,), (feeds,))
+    ]
+    low, high = (models.sample_inputs(name, *size) for size in ((1, 1), (2 * args.batch, 512)))
+    shapes = {key: (low[key].shape, x.shape, high[key].shape) for key, x in feeds.items()}
+    ratio = on_the_device(tk.build(models.path(name, args), "cuda", "fp16", shapes), feeds) / graph
+    host = "us added: {:.1f} into buffers, {:.1f} into new arrays, {:.0f} with NumPy".format(*added)
+    return f"{host}; dynamic over static: {ratio:.2f}"
+
+
+def main():
     parser = models.parser(__doc__)
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--tap-every", type=int, default=1, help="at a large batch, all tensors take many GB")
+    parser.add_argument("--only", choices=["bits", "calls"])
     args = parser.parse_args()
-    print("| | same bits | under taps | host, us: into buffers | new arrays | NumPy | dynamic / static |")
     for name in args.names:
-        path, feeds = models.path(name, args), models.sample_inputs(name, args.batch)
-        shapes = {key: x.shape for key, x in feeds.items()}
-        engine = tk.build(path, "cuda", "fp16", shapes)
-        ((key, expected),), graph = engine.run(feeds).items(), on_the_device(engine, feeds)
-        given = {name: torch.from_numpy(x).cuda() for name, x in feeds.items()}
-        bits = torch.from_numpy(expected).cuda().view(torch.int32)
-        into, same = {key: torch.empty_like(bits, dtype=torch.float32)}, 0
-        for turn in range(REPLAYS):
-            engine.context.fill(0, {}, (0xFF, 0x7B)[turn % 2])
-            same += torch.equal(engine.run(given, {key: into[key].zero_()})[key].view(torch.int32), bits)
-        calls = [(given, into), (given,), (feeds,)]
-        host = [f"{1e6 * (seconds_of(lambda x=x, run=engine.run: run(*x)) - graph):.0f}" for x in calls]
-        is_kept = (
-            tk.build(path, "cuda", "fp16", shapes, taps=["*"]).run(feeds)[key].tobytes() == expected.tobytes()
-        )
-        low, high = (
-            {k: x.shape for k, x in models.sample_inputs(name, *size).items()}
-            for size in ((1, 1), (2 * args.batch, 512))
-        )
-        dynamic = tk.build(path, "cuda", "fp16", {k: (low[k], shapes[k], high[k]) for k in shapes})
-        cells = [
-            name,
-            f"{same} of {REPLAYS}",
-            str(is_kept),
-            *host,
-            f"{on_the_device(dynamic, feeds) / graph:.2f}",
-        ]
-        print("|", " | ".join(cells), "|", flush=True)
+        for check in (check for check in (bits, calls) if args.only in (None, check.__name__)):
+            print(f"{name}: {check(name, args)}", flush=True)
 
 
 if __name__ == "__main__":
