@@ -1,17 +1,23 @@
 """The Gluon kernels: each kind of tile compiles, and on an H100 gives the right answer at ragged and dynamic sizes."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from support import error_of, graph_of, model, random_feeds
+import triton
+from cases import CASES
+from support import compiled, error_of, graph_of, model, random_feeds
+from triton.tools.disasm import get_sass
 
 import tensorkiln as tk
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
 from tensorkiln.ir.stage import Attention, Contraction
+from tensorkiln.runtime.plan import Code
 from tensorkiln.targets.base import Launch
 from tensorkiln.targets.cuda.attention import Spread
+from tensorkiln.targets.cuda.contraction import Tiles
 from tensorkiln.targets.cuda.hardware import Hardware
 from tensorkiln.targets.cuda.streaming import Streamed
 from tensorkiln.targets.cuda.target import Cuda
@@ -106,6 +112,58 @@ def hopper():
     if (present := Cuda.named(None)).gpu.capability != 90:
         pytest.skip("needs Hopper")
     return present.device
+
+
+@pytest.mark.slow
+def test_barriers_have_memory_of_their_own(monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path))
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    texts, compile_kernel = [], triton.compile
+
+    def recorded(*args):
+        texts.append((kernel := compile_kernel(*args)).asm["ttgir"])
+        return kernel
+
+    monkeypatch.setattr(triton, "compile", recorded)
+    built(MLP, "transposed", "fp16"), built(MLP, "persistent and transposed", "fp16")
+    attending(Spread(16, 32, 2), 16, "fp16")
+    texts = [text for text in texts if "init_barrier" in text]
+    assert len(texts) == 5
+    for text in texts:
+        made, kept = (re.findall(rf"local_{kind} .*xi64", text) for kind in ("alloc", "dealloc"))
+        assert len(made) == len(kept) and "tt.store" not in text.partition("local_dealloc")[2]
+
+
+@pytest.mark.slow
+def test_no_indices_are_added_in_pairs():
+    """In this kernel, ptxas would lose the check for a row of padding."""
+
+    class Tall(Cuda):
+        def candidates(self, stage, sizes, wide=False):
+            if isinstance(stage, Contraction):
+                return self._products(stage, Tiles(128, 16, 16, 1, 4, 6), sizes)[:1]
+            return super().candidates(stage, sizes, wide)[:1]
+
+    program = compiled(CASES["conv_3d"].proto, Tall.named("sm_90"), "tf32").program
+    (product,) = (step for step in program.plan.steps if step.tactic.startswith("Tiles"))
+    assembly = get_sass(program.code[product.code].binary)
+    assert "LDGSTS" in assembly and "16x2" not in assembly
+
+
+def test_rows_that_a_patch_leaves_unwritten_raise_no_flag():
+    target, sources = Cuda.named("sm_90"), []
+
+    class Watched(Cuda):
+        def compile(self, launches):
+            sources.extend(target.source(x) for x in launches if isinstance(x.tactic, Streamed))
+            return (Code(launch.digest, b"") for launch in launches)
+
+        toolchain = "never compiled"
+
+    proto = model("(float[49,64] x) => (float[49,64] y) { a = MatMul(x, u) y = MatMul(a, u) }", u=(64, 64))
+    compiled(proto, Watched(target.gpu, None), "fp16")
+    (line,) = (line for source in sources for line in source.text.splitlines() if "raise_flag(" in line)
+    assert "(p2 < ((49)))" in line
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ def _arranged(sums: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
+    """A kernel must `keep` them to its end. Their memory would be reused, which PTX leaves undefined."""
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for number in gl.static_range(COUNT):
         mbarrier.init(made.index(number), ARRIVALS)
@@ -89,6 +90,12 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Ring:
         "fence.mbarrier_init.release.cluster; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1
     )
     return made
+
+
+@gluon.jit
+def keep(memory: gl.tuple) -> None:
+    for number in gl.static_range(len(memory)):
+        memory[number]._keep_alive()
 
 
 @gluon.jit
@@ -153,10 +160,10 @@ def _expect(full: Ring, G: gl.constexpr) -> None:
 @gluon.jit
 def _first_weights(given: gl.tuple, b: gl.tuple, COPIERS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """Starts those that there is room for. Gives the barrier of weights that are kept, and those of the stages."""
-    place, kept = _place(given[1], gl.program_id(0), G), barriers(1, 1).index(0)
+    place, kept = _place(given[1], gl.program_id(0), G), barriers(1, 1)
     if G.keeps_weights:
-        _copy_b(given, b, 0, kept, place, 0, G)
-        mbarrier.expect(kept, G.steps * G.b_bytes)
+        _copy_b(given, b, 0, kept.index(0), place, 0, G)
+        mbarrier.expect(kept.index(0), G.steps * G.b_bytes)
     full = barriers(G.a_stages, 1 if G.boxed else 1 + COPIERS)
     if not G.keeps_weights:
         for step in range(_opaque(min(G.b_stages, G.steps))):
@@ -268,7 +275,7 @@ def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) 
     for step in gl.static_range(G.a_stages):
         _expect(full.index(step), G)
     if G.keeps_weights:
-        mbarrier.wait(kept, 0)
+        mbarrier.wait(kept.index(0), 0)
     for step in range(_opaque(G.steps)):
         slot = step % G.a_stages if G.a_stages < G.steps else step
         mbarrier.wait(full.index(slot), step // G.a_stages % 2 if G.a_stages < G.steps else 0)
@@ -284,6 +291,7 @@ def streamed(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr) 
                 _copy_b(given, b, free, full.index(free), place, ahead, G)
             _expect(full.index(free), G)
     _store(args, _finished(sums), place, weights, tensors, G)
+    keep((kept, full))
 
 
 # Blocks that take tiles in turn
@@ -315,7 +323,7 @@ def _consume(
     full, empty, kept = signals
     weights, count = _loaded(args, _place(args, gl.program_id(0), G), G.LOAD_WEIGHTS, G), 0
     if G.keeps_weights:
-        mbarrier.wait(kept, 0)
+        mbarrier.wait(kept.index(0), 0)
     begin(pacing, True)
     for task in range(gl.program_id(0), G.SIZES(args)[2], gl.num_programs(0)):
         place = _place(args, task, G)
@@ -346,3 +354,4 @@ def persistent(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr
         [1 if G.boxed else 4],
         [40 if G.boxed else 72],
     )
+    keep(signals)

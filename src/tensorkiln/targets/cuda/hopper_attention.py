@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.language import debug_barrier
 
-from tensorkiln.targets.cuda.hopper import Ring, barriers, in_runs, prefetch_maps
+from tensorkiln.targets.cuda.hopper import Ring, barriers, in_runs, keep, prefetch_maps
 from tensorkiln.targets.cuda.kernels import averaged, begin, shares_of
 
 
@@ -116,12 +116,10 @@ def attention(maps: gl.tuple, args: gl.tuple, pacing: gl.tuple, G: gl.constexpr)
     peaks.store(peak)
     totals.store(total)
     parts.store(sums)
-    # Memory of their own spares them a wait for the slowest warp's last loads.
-    k._keep_alive()
-    v._keep_alive()
-    q._keep_alive()
     each = peaks.load(gl.SliceLayout(2, meeting))
     factors = shares_of(each[:, :, None], gl.max(each[:, :, None], 0)[None, :, :])
     whole = gl.sum(totals.load(gl.SliceLayout(2, meeting))[:, :, None] * factors, 0)
     result = averaged(gl.sum(parts.load(meeting) * factors, 0), whole, key_count, G.zero_nan)
     G.STORE(args, head, m, e, result, weights, tensors)
+    # With memory of their own, the shares need not wait for the slowest warp's last loads.
+    keep((arrived, q, k, v))

@@ -1,6 +1,7 @@
 """A kernel ready for Triton, and its compilation to a cubin. This is what the worker processes run."""
 
 import importlib.util
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,12 @@ from tensorkiln.runtime.plan import Code
 
 #: The types of the argument `pacing`.
 PACING = ("i64", "i32", "i32", "i64", "i32", "i32", "i32")
+#: LLVM pairs up narrow indices. Where only one of a pair is used, ptxas 12.8 and 12.9 can lose a constant operand.
+_PAIRED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+([^,\s]+), ([^,\s]+), ([^;\s]+);")
+_ONE_BY_ONE = (
+    r"{ .reg .b32 w<2>; .reg .b16 h<4>; mov.b32 w0, \4; mov.b32 w1, \5; mov.b32 {h0, h1}, w0; mov.b32 {h2, h3}, w1;"
+    r" \1.\2 h0, h0, h2; \1.\2 h1, h1, h3; mov.b32 \3, {h0, h1}; }"
+)
 
 
 class Generated(SimpleNamespace):
@@ -59,7 +66,7 @@ def compile_source(source: Source, capability: int) -> Code | str:
 def _compiled(source: Source, capability: int) -> Code:
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from triton.compiler import ASTSource, make_backend
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -79,11 +86,10 @@ def _compiled(source: Source, capability: int) -> Code:
         options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
         if kernel.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource as ASTSource
-        compiled = triton.compile(
-            ASTSource(kernel, signature, {"G": generated}, aligned),
-            GPUTarget("cuda", capability, 32),
-            options,
-        )
-        return Code(
-            compiled.name, compiled.asm["cubin"], 32 * compiled.metadata.num_warps, compiled.metadata.shared
-        )
+        target = GPUTarget("cuda", capability, 32)
+        compiled = triton.compile(ASTSource(kernel, signature, {"G": generated}, aligned), target, options)
+        binary, (ptx, pairs) = compiled.asm["cubin"], _PAIRED.subn(_ONE_BY_ONE, compiled.asm["ptx"])
+        if pairs:
+            backend = make_backend(target)
+            binary = backend.make_cubin(ptx, {}, backend.parse_options(options), capability)
+        return Code(compiled.name, binary, 32 * compiled.metadata.num_warps, compiled.metadata.shared)

@@ -16,7 +16,7 @@ from tensorkiln.ir.dims import Atom, Axis, Call, Dim
 from tensorkiln.ir.expr import Buffer, Expr, Lookup, Speller
 from tensorkiln.ir.narrow import BF16, FP8
 from tensorkiln.ir.scalar import LIBRARY
-from tensorkiln.ir.stage import Stage, Store
+from tensorkiln.ir.stage import Loops, Stage, Store
 from tensorkiln.ir.types import BOOL, F32, I8, I32, U8, DType, identity_of, is_float
 from tensorkiln.targets import approximations
 
@@ -287,18 +287,20 @@ class TritonSpeller(Speller[str]):
         )
         return self.hook.let(f"tl.where({everywhere}, {self(value)}, {self(expr.const(0, value.dtype))})")
 
-    def _flag(self, store: Store) -> None:
+    def _flag(self, store: Store, spanning: Iterable[Axis]) -> None:
         """Its value says that a size is above a limit, or else not at most that; perhaps only within guards."""
         *guard, test = store.value.args[:2] if store.value.op == "select" else [store.value]
         size, limit = test.args[0].args if test.op == "not" else reversed(test.args)
-        values, inside = self(size.args[0].cast(F32)), [*map(self, guard), *self.in_range(store.value.free)]
+        # An anchor's result varies along every axis, and past their ends it may be anything.
+        axes = store.value.free.union(() if isinstance(self.stage, Loops) else spanning)
+        values, inside = self(size.args[0].cast(F32)), [*map(self, guard), *self.in_range(axes)]
         values = f"tl.where({' & '.join(inside)}, {values}, 0.0)" if inside else values
         flag = f"args[{self.stage.buffers.index(store.buffer)}]"
         self.hook.write(f"raise_flag({flag}, {values}, {min(limit.data, 3.4e38)}, {test.op == 'not'}, WARPS)")
 
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
         if store.role == "flag":
-            self._flag(store)
+            self._flag(store, spanning)
             return
         value = self(store.combined.cast(I8) if store.buffer.dtype == BOOL else store.combined)
         address, mask = self._access(store.buffer, store.offset, (), set(spanning))
