@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from tensorkiln.config import Abilities
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.passes import composites, demand, integers, layout, simplify, sorting, storage, weights
-from tensorkiln.passes.rewriter import Rule, rewrite
+from tensorkiln.passes.rewriter import rewrite
 
 
 def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product: None) -> Graph:
@@ -20,9 +20,7 @@ def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product
 
 def specialise(graph: Graph, target: Abilities) -> Graph:
     """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm`."""
-    rules: tuple[Rule, ...] = (
-        integers.multiply_bytes(target.bytes),
-        layout.pad_thin_inputs(target.channel_alignment),
+    rules = (integers.multiply_bytes(target.bytes), layout.pad_thin_inputs(target.channel_alignment))
+    return rewrite(
+        graph, *simplify.RULES, *composites.EXPAND, *rules, layout.pool_axis_by_axis, layout.roll_as_a_view
     )
-    rules += (layout.pool_axis_by_axis, layout.roll_as_a_view)
-    return rewrite(graph, *simplify.RULES, *composites.EXPAND, *rules)

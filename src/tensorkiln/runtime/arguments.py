@@ -63,7 +63,7 @@ class Arguments:
         table: list[int] = []
         for each in step.maps:
             self._maps[len(table)] = each
-            table += [zero] * (1 + 2 * len(each.box))
+            table += [zero] * each.parameters
         table += [*own, zero, zero]
         self._table = (ctypes.c_uint64 * len(table))(*table)
         self.address = ctypes.addressof(self._table)

@@ -69,6 +69,11 @@ class TensorMap:
     box: tuple[int, ...]
     steps: tuple[int, ...]
 
+    @property
+    def parameters(self) -> int:
+        """How many of a kernel's it takes. Triton follows each map with its extents and its strides."""
+        return 1 + 2 * len(self.box)
+
 
 @dataclass(frozen=True)
 class Step:

@@ -130,6 +130,11 @@ class _Body:
         self._preloaded: dict[int, dict[Expr, str]] = {}
 
     @property
+    def _is_whole(self) -> bool:
+        """Whether one block holds all the columns."""
+        return dims.at_most(self.column.extent, self.tactic.columns)
+
+    @property
     def _unrolled(self) -> range:
         extent = self.column.extent
         return range(
@@ -140,7 +145,7 @@ class _Body:
 
     def prepare(self, loads: Sequence[Expr]) -> None:
         """While the kernel before still runs, weights are loaded; and other loads located, given the registers."""
-        root, is_whole = self.root, dims.at_most(self.column.extent, self.tactic.columns)
+        root, is_whole = self.root, self._is_whole
 
         def early(scope: TritonSpeller, chosen: Iterable[Expr]) -> dict[Expr, str]:
             found: dict[Expr, str] = {}
@@ -162,7 +167,7 @@ class _Body:
     def across(self) -> Iterator[TritonSpeller]:
         """Scopes that cover the columns. If one block holds them all, what it loads serves every pass."""
         root, column, width = self.root, self.column, self.tactic.columns
-        if dims.at_most(column.extent, width):
+        if self._is_whole:
             yield root
         elif self._unrolled:
             for position in self._unrolled:
@@ -199,7 +204,7 @@ class _Body:
     def reduce(self, nodes: Sequence[Expr]) -> None:
         """One, or two sums that share their trips along the row and their exchanges between threads."""
         root = self.root
-        if not dims.at_most(self.column.extent, self.tactic.columns):
+        if not self._is_whole:
             root.hoist((term for node in nodes for term in node.args), [self.column])
         totals = [self.identity(node, self.tactic.columns) for node in nodes]
         for scope in self.across():

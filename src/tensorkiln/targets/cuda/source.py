@@ -81,7 +81,7 @@ def _compiled(source: Source, capability: int) -> Code:
         if source.map_types:
             signature = {"maps": source.map_types} | signature
         pointers = [number for number, kind in enumerate(source.argument_types) if kind.startswith("*")]
-        aligned = {(len(signature) - 3, number): [["tt.divisibility", 16]] for number in pointers}
+        aligned = {(list(signature).index("args"), number): [["tt.divisibility", 16]] for number in pointers}
         options = {"num_warps": source.warps, "num_stages": source.stages, "maxnreg": source.registers}
         options |= {"enable_fp_fusion": False, "enable_reflect_ftz": False}
         if kernel.is_gluon():

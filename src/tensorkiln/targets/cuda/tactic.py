@@ -84,7 +84,7 @@ class Hooks:
         scope.hook.write(
             f"tma.async_copy_global_to_shared(maps[{len(self._maps)}], [{corner}], barrier, {block})"
         )
-        self._maps.append((f"tensordesc<{_short_name(dtype)}{shape},{layout}>", rank))
+        self._maps.append((f"tensordesc<{_short_name(dtype)}{shape},{layout}>", box.map.parameters))
 
     def preload(self, name: str, axes: Sequence[Axis], loads: Sequence[Expr]) -> dict[Expr, str]:
         """LOAD_NAME makes these loads. A later hook, with their tuple as its parameter `name`, knows them so."""
@@ -126,8 +126,7 @@ class Hooks:
         lines = [*dict.fromkeys(self._lines), f"WARPS = tl.constexpr({warps})", *map(str, self._hooks)]
         types, maps = (*pointers, *["i32"] * len(self.stage.symbols)), tuple(kind for kind, _ in self._maps)
         if maps:
-            # Triton follows each map with its extents and its strides.
-            places = itertools.accumulate((1 + 2 * rank for _, rank in self._maps[:-1]), initial=0)
+            places = itertools.accumulate((count for _, count in self._maps[:-1]), initial=0)
             names = (f"{kernel.partition('.')[2]}_param_{place}" for place in places)
             text = "".join(f"prefetch.param.tensormap [{name}]; " for name in names)
             constants["map_prefetches"] = f"{text}mov.u32 $0, 0;"

@@ -112,8 +112,7 @@ class Cuda:
             products = [*tilings(stage, self.gpu, sizes, wide), *products[: 4 if wide else 1]]
         likeliest, *others = (self._products(stage, each, sizes) for each in products or [None])
         # The ways to finish a norm are tried behind the likeliest product only.
-        field = [likeliest[0], *(each[0] for each in others), *likeliest[1:] * stage.reduces_rows]
-        return field
+        return [likeliest[0], *(each[0] for each in others), *likeliest[1:] * stage.reduces_rows]
 
     def _loops(self, stage: Loops, sizes: Sizes) -> list[Candidate]:
         def ways(each: Loops) -> list[Launch]:
