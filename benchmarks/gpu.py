@@ -26,8 +26,7 @@ from tensorkiln.frontend.source import read_model
 
 def ours(name, path, feeds, args, precision="fp16"):
     start, shapes = time.perf_counter(), {key: array.shape for key, array in feeds.items()}
-    seeds = () if precision == "fp16" else (1, 2)
-    data = [models.sample_inputs(name, args.batch, args.length, seed) for seed in seeds] or None
+    data = models.calibration(name, precision, args)
     engine = tk.build(path, "cuda", precision, shapes, data=data, optimization_level=args.level)
     took = time.perf_counter() - start
     print(

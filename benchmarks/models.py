@@ -13,10 +13,26 @@ from pathlib import Path
 import numpy as np
 
 NAMES = ("resnet50", "mobilenetv2", "minilm", "bert", "vit")
-#: Of other families, by their names in timm. No tactic was chosen with these in view.
-OTHERS = {"efficientnet_b0": {}, "convnext_tiny": {"ls_init_value": 0.3}, "swin_tiny_patch4_window7_224": {}}
+#: Of other families, by their names in timm.
+TIMM = {
+    "efficientnet_b0": {},
+    "convnext_tiny": {"ls_init_value": 0.3},
+    "swin_tiny_patch4_window7_224": {},
+    "densenet121": {},
+    "regnety_016": {},
+    "inception_v3": {},
+    "mixer_b16_224": {},
+}
+#: By their names in transformers. Each reads a whole prompt, and has neither a cache nor a head.
+DECODERS = {
+    "gpt2": {},
+    "llama": {
+        **{"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8},
+        **{"num_attention_heads": 16, "num_key_value_heads": 4},
+    },
+}
+OTHERS, TEXT = (*TIMM, *DECODERS), ("minilm", "bert", *DECODERS)
 FOLDER = Path(__file__).parent / "models"
-TEXT = ("minilm", "bert")
 
 
 def sample_inputs(name, batch=1, length=128, seed=0):
@@ -28,7 +44,15 @@ def sample_inputs(name, batch=1, length=128, seed=0):
     mask = np.ones((batch, length), np.int64)
     mask[:, length - length // 4 :] = 0
     ids = rng.integers(1000, 30000, (batch, length)) * mask
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+    feeds = {"input_ids": ids, "attention_mask": mask}
+    return feeds if name in DECODERS else feeds | {"token_type_ids": np.zeros_like(ids)}
+
+
+def calibration(name, precision, args):
+    """The samples that a build in this precision needs, if any."""
+    if precision in ("int8", "fp8"):
+        return [sample_inputs(name, args.batch, args.length, seed) for seed in (1, 2)]
+    return None
 
 
 def torch_model(name, seeded):
@@ -48,10 +72,15 @@ def torch_model(name, seeded):
         import timm
 
         model = timm.create_model("resnet50.a1_in1k", pretrained=not seeded)
-    elif name in OTHERS:
+    elif name in TIMM:
         import timm
 
-        model, seeded = timm.create_model(name, **OTHERS[name]), True
+        model, seeded = timm.create_model(name, **TIMM[name]), True
+    elif name in DECODERS:
+        from transformers import AutoConfig, AutoModel
+
+        inner = AutoModel.from_config(AutoConfig.for_model(name, use_cache=False, **DECODERS[name]))
+        model, seeded = FirstOutput(inner, list(sample_inputs(name))), True
     elif name == "mobilenetv2":
         import torchvision
 

@@ -1,6 +1,6 @@
 """What a fast GPU engine must also do: repeat its bits, keep them under taps, and cost little to call.
 
-python benchmarks/replays.py --seeded [--batch 32 --tap-every 8] [--only bits] [NAME ...]
+python benchmarks/replays.py --seeded [--batch 32 --tap-every 8] [--precision int8] [--only bits] [NAME ...]
 
 Before each replay, the scratch memory is filled with NaN or with large numbers. The host's share is the time of
 `engine.run` less that of the graph. The dynamic engine takes 1 to twice the batch, and 1 to 512 tokens.
@@ -36,7 +36,8 @@ def prepared(name, args):
     import torch
 
     feeds = models.sample_inputs(name, args.batch, args.length)
-    engine = tk.build(models.path(name, args), "cuda", "fp16", {key: x.shape for key, x in feeds.items()})
+    shapes, data = {key: x.shape for key, x in feeds.items()}, models.calibration(name, args.precision, args)
+    engine = tk.build(models.path(name, args), "cuda", args.precision, shapes, data=data)
     given, into = (
         {k: torch.from_numpy(x).cuda() for k, x in each.items()} for each in (feeds, engine.run(feeds))
     )
@@ -58,7 +59,8 @@ def bits(name, args):
         taps = [node.output[0] for node in onnx.load(path).graph.node if node.op_type in computing][
             :: args.tap_every
         ]
-    tapped = tk.build(path, "cuda", "fp16", {k: x.shape for k, x in feeds.items()}, taps=taps).run(feeds)
+    shapes = {name: x.shape for name, x in feeds.items()}
+    tapped = tk.build(path, "cuda", engine.precision_plan, shapes, taps=taps).run(feeds)
     is_kept = tapped[key].tobytes() == expected.cpu().numpy().tobytes()
     return f"same bits in {same} of {REPLAYS} replays; with {len(tapped) - 1} taps: {is_kept}"
 
@@ -71,7 +73,9 @@ def calls(name, args):
     ]
     low, high = (models.sample_inputs(name, *size) for size in ((1, 1), (2 * args.batch, 512)))
     shapes = {key: (low[key].shape, x.shape, high[key].shape) for key, x in feeds.items()}
-    ratio = on_the_device(tk.build(models.path(name, args), "cuda", "fp16", shapes), feeds) / graph
+    ratio = (
+        on_the_device(tk.build(models.path(name, args), "cuda", engine.precision_plan, shapes), feeds) / graph
+    )
     host = "us added: {:.1f} into buffers, {:.1f} into new arrays, {:.0f} with NumPy".format(*added)
     return f"{host}; dynamic over static: {ratio:.2f}"
 
@@ -80,6 +84,7 @@ def main():
     parser = models.parser(__doc__)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--precision", default="fp16", choices=["fp16", "int8", "fp8"])
     parser.add_argument("--tap-every", type=int, default=1, help="at a large batch, all tensors take many GB")
     parser.add_argument("--only", choices=["bits", "calls"])
     args = parser.parse_args()
