@@ -49,6 +49,7 @@ CASES = {
     "conv3x3": conv(16, 40, (3, 3), "pads=[1,1,1,1]"),
     "conv_strided_dilated": conv(9, 17, (3, 2), "pads=[2,0,1,1],strides=[2,1],dilations=[1,2]"),
     "conv_pointwise": conv(24, 96, (1, 1)),
+    "conv_pointwise_thin": conv(3, 20, (1, 1)),
     "conv_stem": conv(3, 32, (7, 7), "pads=[3,3,3,3],strides=[2,2]", size="20,18"),
     "conv_same_lower": conv(8, 8, (2, 2), 'auto_pad="SAME_LOWER",strides=[2,2]'),
     "conv_grouped": conv(16, 24, (3, 3), "pads=[1,1,1,1]", size="5,4", group=2),
@@ -85,6 +86,22 @@ CASES = {
             w2=(20, 16, 3, 3),
             w3=(52, 52, 1, 1),
         )
+    ),
+    "rotary_embedding_and_cache": Case(
+        model(
+            """(float[S,3,32] x, float[P,3,32] past) => (y, present) {
+                low = Slice(x, zero, half, last) high = Slice(x, half, far, last) minus = Neg(high)
+                turned = Concat<axis=2>(minus, low) a = Mul(x, cos) b = Mul(turned, sin) y = Add(a, b)
+                present = Concat<axis=0>(past, x)
+            }""",
+            zero=[0],
+            half=[16],
+            far=[99],
+            last=[2],
+            cos=(32,),
+            sin=(32,),
+        ),
+        [{"S": 5, "P": 0}, {"S": 1, "P": 37}],
     ),
     "matmul_gelu": Case(
         model(

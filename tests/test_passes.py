@@ -111,6 +111,31 @@ def test_patches_become_tokens_without_a_copy():
     ]
 
 
+def test_two_parts_are_read_where_they_lie():
+    assert kernels_of(CASES["rotary_embedding_and_cache"].proto) == [
+        ["Slice", "Slice", "Neg", "Concat", "Mul", "Mul", "Add"],
+        ["Concat"],
+    ]
+
+
+def test_a_small_part_is_not_worked_out_at_every_element():
+    proto = model("(float[9,2] box, float[9,80] rest) => (y) { e = Exp(box) y = Concat<axis=1>(e, rest) }")
+    assert kernels_of(proto) == [["Exp", "Concat"], ["Concat"]]
+
+
+@pytest.mark.parametrize(("count", "kernels"), [(8, [["Exp", "Gather"]]), (9, [["Exp"], ["Gather"]])])
+def test_a_gather_computes_its_source_unless_that_repeats_work(count, kernels):
+    proto = model("(float[8] x) => (y) { e = Exp(x) y = Gather(e, places) }", places=[3] * (count - 1) + [0])
+    assert kernels_of(proto) == kernels
+
+
+def test_a_thin_pointwise_convolution_needs_no_padded_copy():
+    proto = model(
+        "(float[1,16,1,1] x) => (y) { a = Conv(x, w1) y = Conv(a, w2) }", w1=(6, 16, 1, 1), w2=(16, 6, 1, 1)
+    )
+    assert kernels_of(proto) == [["Conv"], ["Conv"]]
+
+
 def test_only_the_rows_that_are_used_are_computed():
     graph = optimise(graph_of(CASES["last_token"].proto))
     shapes = [dims.show(value.shape) for value in graph.values if isinstance(value.op, p.Product)]

@@ -225,7 +225,7 @@ def pad_thin_inputs(alignment: int) -> Rule:
         channels = x.shape[-1]
         if not isinstance(channels, int) or channels >= 8 or conv.op.groups > 1 or isinstance(x.op, p.Pad):
             return None
-        if x.number is not None:
+        if x.number is not None or math.prod(window.size) == 1:
             return None
         channels += -channels % max(alignment, 4 // x.dtype.itemsize)
         spatial = zip(conv.shape[1:-1], window.size, window.strides, window.dilations)

@@ -33,11 +33,6 @@ def is_stored_data(value: Value) -> bool:
     return isinstance(value.op, p.Input | p.Weight) or (isinstance(value.op, p.Literal) and value.static)
 
 
-def is_assembled(value: Value) -> bool:
-    """Whether it is a concatenation whose parts are stored straight into their places."""
-    return isinstance(value.op, p.Concat) and (not value.static or len(value.inputs) > 4)
-
-
 @dataclass(eq=False)
 class Group:
     """`rows` are the axes that a reduction must run over in order to join."""
@@ -169,6 +164,21 @@ class Fusion:
                 del group.members[value], self.group_of[value]
                 self._refused[value] = group, "its readers compute it as they load, which moves less memory"
 
+    def is_assembled(self, value: Value) -> bool:
+        """Whether it is a concatenation whose parts are stored straight into their places.
+
+        That is free for a part that a group makes, and takes a kernel for any other. A loose one has no such
+        kernels, but its readers work out every part at every element.
+        """
+        if not isinstance(value.op, p.Concat) or value.static:
+            return isinstance(value.op, p.Concat) and len(value.inputs) > 4
+
+        def wastes_little(part: Value) -> bool:
+            is_loaded = is_stored_data(source := unmoved(part)) or source.static or source in self.group_of
+            return part not in self.group_of and (is_loaded or dims.at_most(value.size, 2 * part.size))
+
+        return len(value.inputs) > 2 or not all(map(wastes_little, value.inputs))
+
     def explain(self) -> Iterator[str]:
         """The nodes that were not fused with the kernel that feeds them, and why."""
         for value, (group, reason) in self._refused.items():
@@ -194,12 +204,12 @@ class Fusion:
             reading, group = readings.pop(value, _Reading()), self.group_of.get(value)
             if group:
                 outside = [u for u in self.graph.users[value] if u not in group.members]
-                if value in self.roots or not all(map(is_assembled, outside)):
+                if value in self.roots or not all(map(self.is_assembled, outside)):
                     stored.add(value)
                 reading = _Reading({group}, in_inference=not value.static)
             elif (
                 is_stored_data(value)
-                or is_assembled(value)
+                or self.is_assembled(value)
                 or isinstance(value.op, p.Scatter)
                 or self._needs_kernel(value, reading)
             ):
@@ -209,7 +219,7 @@ class Fusion:
                 # A product's weights are read once, by the recipe that packs them.
                 packed = position == 1 and x.static and isinstance(value.op, p.MatMul | p.Conv)
                 rereads = isinstance(value.op, p.Broadcast | p.Product | p.Pool)
-                rereads |= isinstance(value.op, p.Gather) and position == 0
+                rereads |= isinstance(value.op, p.Gather) and not dims.at_most(value.size, x.size)
                 seen = readings[x]
                 seen.kernels |= {value} if packed else reading.kernels
                 seen.repeatedly |= reading.repeatedly or (rereads and not packed)

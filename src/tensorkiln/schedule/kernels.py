@@ -19,7 +19,7 @@ from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, merged, result, stride
 from tensorkiln.ir.types import F32, F64, I8, I32, OWN_TYPE, identity_of, type_name
 from tensorkiln.schedule.elements import Elements
-from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_assembled, is_stored_data
+from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_stored_data
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class _Scheduler:
             position: [] for position in range(-1, len(fusion.groups))
         }
         for value in fusion.order:
-            if is_assembled(value):
+            if fusion.is_assembled(value):
                 for part in dict.fromkeys(value.inputs):
                     if part not in fusion.group_of:
                         after[fusion.latest[part]].append((part, value))
@@ -225,7 +225,7 @@ class _Scheduler:
             elements.known[value, index, ()] = element
             if value in self.stored:
                 stores.append(Store(elements.buffer(value), dims.flatten(index, value.shape), element))
-            for whole in filter(is_assembled, self.fusion.graph.users[value]):
+            for whole in filter(self.fusion.is_assembled, self.fusion.graph.users[value]):
                 elements.computed.add(whole)
                 stores += [
                     Store(elements.buffer(whole), at, element) for at in self._places(value, whole, index)
