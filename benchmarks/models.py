@@ -27,8 +27,11 @@ TIMM = {
 DECODERS = {
     "gpt2": {},
     "llama": {
-        **{"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8},
-        **{"num_attention_heads": 16, "num_key_value_heads": 4},
+        "hidden_size": 1024,
+        "intermediate_size": 2816,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
     },
 }
 OTHERS, TEXT = (*TIMM, *DECODERS), ("minilm", "bert", *DECODERS)

@@ -18,7 +18,8 @@ class Store:
     """With a `combine` function, the value is combined with what is there. Such stores run in order along
     the inner axes of their loops, and at other points must not meet.
 
-    A `flag` stores a true value and never a false one. A `tap` has no say in the choice of a tactic.
+    A `flag` is raised, and never lowered, by a value beyond `limit` in size, or with `nan` by a NaN. A `tap`
+    has no say in the choice of a tactic.
     """
 
     buffer: Buffer
@@ -26,6 +27,8 @@ class Store:
     value: Expr
     combine: str | None = None
     role: Literal["result", "flag", "tap"] = "result"
+    limit: float = 0.0
+    nan: bool = False
 
     @property
     def expressions(self) -> list[Expr]:
@@ -34,6 +37,8 @@ class Store:
     @property
     def combined(self) -> Expr:
         """What is written."""
+        if self.role == "flag":
+            return ~(abs(self.value) <= self.limit) if self.nan else abs(self.value) > self.limit
         return (
             self.value.apply(self.combine, expr.load(self.buffer, self.offset))
             if self.combine

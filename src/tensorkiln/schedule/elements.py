@@ -64,12 +64,10 @@ class Elements:
                 return Expr(fn, value.dtype, [self.read(x, index, guards) for x in inputs])
             case p.Watch(limit, nan):
                 x = self.read(inputs[0], index, guards)
-                beyond = expr.within(
-                    guards, ~(abs(x) <= limit) if nan else abs(x) > limit, expr.const(0, BOOL)
-                )
+                watched = expr.within(guards, x, expr.const(0, x.dtype))
                 flag = Value(value.builder, op, (), BOOL, ())
                 flag.static = False
-                self.flags.append(Store(self.buffer(flag), 0, beyond, role="flag"))
+                self.flags.append(Store(self.buffer(flag), 0, watched, None, "flag", limit, nan))
                 return x
             case p.View():
                 return self.read(inputs[0], _source_index(value, index), guards)

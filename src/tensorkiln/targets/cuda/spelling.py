@@ -288,15 +288,12 @@ class TritonSpeller(Speller[str]):
         return self.hook.let(f"tl.where({everywhere}, {self(value)}, {self(expr.const(0, value.dtype))})")
 
     def _flag(self, store: Store, spanning: Iterable[Axis]) -> None:
-        """Its value says that a size is above a limit, or else not at most that; perhaps only within guards."""
-        *guard, test = store.value.args[:2] if store.value.op == "select" else [store.value]
-        size, limit = test.args[0].args if test.op == "not" else reversed(test.args)
         # An anchor's result varies along every axis, and past their ends it may be anything.
         axes = store.value.free.union(() if isinstance(self.stage, Loops) else spanning)
-        values, inside = self(size.args[0].cast(F32)), [*map(self, guard), *self.in_range(axes)]
+        values, inside = self(store.value.cast(F32)), self.in_range(axes)
         values = f"tl.where({' & '.join(inside)}, {values}, 0.0)" if inside else values
         flag = f"args[{self.stage.buffers.index(store.buffer)}]"
-        self.hook.write(f"raise_flag({flag}, {values}, {min(limit.data, 3.4e38)}, {test.op == 'not'}, WARPS)")
+        self.hook.write(f"raise_flag({flag}, {values}, {min(store.limit, 3.4e38)}, {store.nan}, WARPS)")
 
     def store(self, store: Store, spanning: Iterable[Axis]) -> None:
         if store.role == "flag":
