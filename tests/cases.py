@@ -87,17 +87,30 @@ CASES = {
             w3=(52, 52, 1, 1),
         )
     ),
+    "residual_of_a_split": Case(
+        model(
+            """(float[N,16,5,6] x) => (y) {
+                c = Conv(x, w1) r = Relu(c) kept, worked = Split<axis=1,num_outputs=2>(r) d = Conv<pads=[1,1,1,1]>(worked, w2)
+                s = Add(d, worked) j = Concat<axis=1>(kept, worked, s) y = Conv(j, w3)
+            }""",
+            w1=(32, 16, 1, 1),
+            w2=(16, 16, 3, 3),
+            w3=(8, 48, 1, 1),
+        ),
+        [{"N": 2}, {"N": 1}],
+    ),
     "rotary_embedding_and_cache": Case(
         model(
-            """(float[S,3,32] x, float[P,3,32] past) => (y, present) {
-                low = Slice(x, zero, half, last) high = Slice(x, half, far, last) minus = Neg(high)
-                turned = Concat<axis=2>(minus, low) a = Mul(x, cos) b = Mul(turned, sin) y = Add(a, b)
-                present = Concat<axis=0>(past, x)
-            }""",
-            zero=[0],
-            half=[16],
-            far=[99],
-            last=[2],
+            """(float[S,6,32] x, float[P,6,32] past) => (q_turned, k_turned, present) {
+                q, k = Split<axis=1>(x, heads)"""
+            + "".join(
+                f"""
+                {n}0, {n}1 = Split<axis=2,num_outputs=2>({n}) {n}2 = Neg({n}1) {n}3 = Concat<axis=2>({n}2, {n}0)
+                {n}4 = Mul({n}, cos) {n}5 = Mul({n}3, sin) {n}_turned = Add({n}4, {n}5)"""
+                for n in "qk"
+            )
+            + " present = Concat<axis=0>(past, x) }",
+            heads=[4, 2],
             cos=(32,),
             sin=(32,),
         ),
@@ -182,6 +195,30 @@ CASES = {
         zero=0.0,
         minus_infinity=-np.inf,
     ),
+    "attention_regrouped_with_two_biases": Case(
+        model(
+            """(float[6,S,16] x) => (y) {
+            q0 = MatMul(x, wq) q = Add(q0, bq) k0 = MatMul(x, wk) v0 = MatMul(x, wv) v = Add(v0, bv)
+            k = Transpose<perm=[0,2,1]>(k0) qk = MatMul(q, k) flat = Shape(qk) square = Shape<start=1>(qk)
+            by_head = Concat<axis=0>(heads, square) apart = Reshape(qk, by_head) scores = Add(apart, slopes)
+            soft = Softmax(scores) p = Reshape(soft, flat) y = MatMul(p, v) }""",
+            **{f"w{name}": (16, 16) for name in "qkv"},
+            bq=(16,),
+            bv=(16,),
+            heads=[2, 3],
+            slopes=(3, 1, 1),
+        ),
+        [{"S": 9}, {"S": 1}],
+    ),
+    "attention_transposed": Case(
+        model(
+            """(float[2,16,S] q, float[2,16,T] k, float[2,24,T] v) => (y) {
+            rows = Transpose<perm=[0,2,1]>(q) qk = MatMul(rows, k) scores = Div(qk, root) soft = Softmax(scores)
+            p = Transpose<perm=[0,2,1]>(soft) y = MatMul(v, p) }""",
+            root=4.0,
+        ),
+        [{"S": 9, "T": 21}, {"S": 24, "T": 24}],
+    ),
     "attention_in_shifted_windows": Case(
         model(
             """(float[B,6,4,16] x) => (y) {
@@ -222,6 +259,21 @@ CASES = {
             beta=(8,),
         ),
         [{"N": 2, "H": 7}, {"N": 1, "H": 1}],
+    ),
+    "norms_of_one_group_and_of_each_channel": Case(
+        model(
+            """(float[N,8,17,19] x) => (y) {
+                c = Conv(x, w) s = Shape(c) r = Reshape(c, whole) n = InstanceNormalization(r, gain, shift)
+                b = Reshape(n, s) d = Conv(b, w) i = InstanceNormalization(d, gamma, beta) y = Conv(i, w)
+            }""",
+            w=(8, 8, 1, 1),
+            whole=[0, 1, -1],
+            gain=(1,),
+            shift=(1,),
+            gamma=(8,),
+            beta=(8,),
+        ),
+        [{"N": 2}, {"N": 1}],
     ),
     "large_pools": Case(
         model(

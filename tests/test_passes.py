@@ -71,6 +71,12 @@ def test_attention_is_one_product_and_one_kernel(name):
     assert ["MatMul", "Add"] * 3 in kernels_of(CASES[name].proto)
 
 
+@pytest.mark.parametrize(("name", "count"), [("regrouped_with_two_biases", 2), ("transposed", 1)])
+def test_other_spellings_of_attention(name, count):
+    proto = CASES[f"attention_{name}"].proto
+    assert (census(optimise(graph_of(proto)))["Attention"], len(kernels_of(proto))) == (1, count)
+
+
 def test_attention_whose_weights_are_an_output_is_not_fused():
     proto = model(
         "(float[2,5,8] q, float[2,8,5] k, float[2,5,8] v) => (y, w) { s = MatMul(q, k) w = Softmax(s) y = MatMul(w, v) }"
@@ -111,11 +117,44 @@ def test_patches_become_tokens_without_a_copy():
     ]
 
 
-def test_two_parts_are_read_where_they_lie():
-    assert kernels_of(CASES["rotary_embedding_and_cache"].proto) == [
-        ["Slice", "Slice", "Neg", "Concat", "Mul", "Mul", "Add"],
-        ["Concat"],
+def test_rotary_embeddings_share_a_kernel_and_a_cache_takes_one():
+    rotary, cache = kernels_of(CASES["rotary_embedding_and_cache"].proto)
+    assert (rotary.count("Concat"), rotary.count("Add"), cache) == (2, 2, ["Concat"])
+
+
+def test_a_copy_does_not_share_the_kernel_of_one_that_it_reads():
+    proto = model(
+        "(float[4,16] x) => (e, y) { e = Exp(x) r = Slice(e, last, far, zero, last) y = Add(r, x) }",
+        last=[-1],
+        far=[-99],
+        zero=[0],
+    )
+    assert kernels_of(proto) == [["Exp"], ["Slice", "Add"]]
+
+
+def steps_in_fp16(proto):
+    """The types that each kernel stores."""
+    steps = tk.build(proto, "cuda:sm_80", "fp16").program.plan.steps
+    return [[y.dtype.name for y in step.outputs] for step in steps if step.outputs]
+
+
+def test_a_split_that_is_joined_again_is_not_copied():
+    assert steps_in_fp16(CASES["residual_of_a_split"].proto) == [
+        ["float16"],  # The input, narrowed and made channels-last at once.
+        ["float16", "float16"],
+        ["float16"],
+        ["float32"],
     ]
+
+
+def test_a_split_is_stored_once_if_a_product_reads_a_part():
+    text = "(float[8,32] x) => (y) { h = MatMul(x, w) a, b = Split<axis=1,num_outputs=2>(h) c = MatMul(a, v) y = Mul(c, b) }"
+    assert steps_in_fp16(model(text, w=(32, 64), v=(32, 32))) == [["float16"], ["float16"], ["float32"]]
+
+
+def test_a_narrowed_result_is_widened_straight_into_its_concatenation():
+    text = "(float[8,32] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) j = Concat<axis=1>(a, b) y = Exp(j) }"
+    assert steps_in_fp16(model(text, w=(32, 32)))[1] == ["float16", "float32"]
 
 
 def test_a_small_part_is_not_worked_out_at_every_element():
@@ -168,8 +207,23 @@ def test_slices_of_a_chain_of_products_keep_their_meaning(seed):
     assert_close(evaluate(optimise(graph_of(proto)), feeds), witness(proto, feeds), 1e-4)
 
 
-def test_a_group_norm_stays_channels_last():
-    assert census(optimise(graph_of(CASES["group_norm"].proto)))["Transpose"] == 2
+@pytest.mark.parametrize(
+    ("name", "norms"), [("group_norm", 1), ("norms_of_one_group_and_of_each_channel", 2)]
+)
+def test_a_norm_of_an_image_stays_channels_last_and_takes_three_kernels(name, norms):
+    assert census(optimise(graph_of(CASES[name].proto)))["Transpose"] == 2
+    assert sum("InstanceNormalization" in kernel for kernel in kernels_of(CASES[name].proto)) == 3 * norms
+
+
+@pytest.mark.parametrize("groups", [1, 4, 8])
+def test_a_norm_of_an_image_keeps_a_small_spread_about_a_large_mean(groups):
+    text = """(float[1,20,30,8] x) => (y) { t = Transpose<perm=[0,3,1,2]>(x) r = Reshape(t, groups)
+        y = InstanceNormalization(r, gamma, beta) }"""
+    proto = model(text, groups=[1, groups, -1], gamma=np.ones(groups, "f4"), beta=np.zeros(groups, "f4"))
+    x = 1000 + random_feeds(proto)["x"]
+    rows = x.astype(float).transpose(0, 3, 1, 2).reshape(1, groups, -1)
+    expected = (rows - rows.mean(2, keepdims=True)) / rows.std(2, keepdims=True)
+    assert np.abs(tk.build(proto, "cpu").run({"x": x})["y"] - expected).max() < 2e-3
 
 
 def test_each_attention_kernel_names_only_its_own_mask():

@@ -15,6 +15,8 @@ from tensorkiln.passes.rewriter import Rewriter, rewrites
 LONGEST_SCORE = 8
 #: The attention kernels keep a block of whole rows of Q and of the result on chip.
 WIDEST_HEAD = 256
+#: An image of at most this many pixels counts as one row in a norm.
+_LONGEST_RUN = 256
 
 _GATES: list[Pattern] = [
     ("add", ("erf", scaled), 1.0) for scaled in (("div", "x", math.sqrt(2)), ("mul", "x", math.sqrt(0.5)))
@@ -68,15 +70,31 @@ def _unscaled(g: Rewriter, x: Value) -> tuple[Value, float]:
 
 @rewrites(p.MatMul)
 def recognise_attention(g: Rewriter, value: Value) -> Value | None:
-    """softmax(f(Q K^T)) V, where f is any element-wise function, such as a scale and a mask."""
-    weights, v = value.inputs
-    guarded = match(("select", ("not", ("eq", "w", "w")), 0.0, "w"), weights)
-    softmax = guarded["w"] if guarded else weights
-    if softmax.op != p.Softmax(value.rank - 1) or value.dtype != F32 or v.rank != value.rank:
+    """softmax(f(Q K^T)) V, where f is any element-wise function, such as a scale and a mask; or its transpose."""
+    a, b = value.inputs
+    if value.dtype != F32 or b.rank != value.rank:
+        return None
+    if b.op == p.Transpose((*range(b.rank - 2), b.rank - 1, b.rank - 2)) and not g.shared(b):
+        turned = _attention(g, b.inputs[0], g.move_axis(a, -1, -2), value)
+        if turned:
+            return g.move_axis(turned, -1, -2)
+    return _attention(g, a, b, value)
+
+
+def _attention(g: Rewriter, weights: Value, v: Value, product: Value) -> Value | None:
+    inner = weights.inputs[0] if _regroups(weights) else weights
+    guarded = match(("select", ("not", ("eq", "w", "w")), 0.0, "w"), inner)
+    softmax = guarded["w"] if guarded else inner
+    if softmax.op != p.Softmax(softmax.rank - 1):
         return None
     # The scores are never formed, so nothing else may need them.
     found = _product_behind(g, softmax.inputs[0])
-    if not found or g.shared(weights) or found.inputs[1].rank != value.rank or found.shape != softmax.shape:
+    if (
+        not found
+        or g.shared(weights)
+        or g.shared(inner)
+        or (found.inputs[1].rank, found.shape) != (v.rank, weights.shape)
+    ):
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(g, x) for x in found.inputs)
     if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (q.shape[-1], v.shape[-1])):
@@ -85,8 +103,8 @@ def recognise_attention(g: Rewriter, value: Value) -> Value | None:
     extras: list[Value] = []
     score = _as_expression(g, softmax.inputs[0], found, raw, extras)
     operands = [q, g.move_axis(k, -1, -2), v, *extras]
-    op = p.Attention(score, bool(guarded), nodes=nodes_of(found, value))
-    return g.add(op, operands, value.dtype, value.shape)
+    op = p.Attention(score, bool(guarded), nodes=nodes_of(found, product))
+    return g.add(op, operands, F32, (*weights.shape[:-1], v.shape[-1]))
 
 
 def _regroups(value: Value) -> bool:
@@ -125,31 +143,38 @@ def expand_softmax(g: Rewriter, value: Value) -> Value:
     return exponentials * (1 / g.reduce("sum", exponentials, axes))
 
 
-def _group_norm(g: Rewriter, x: Value, pixels: Sequence[int], epsilon: float) -> Value:
-    """Of [..., groups, channels of a group]. Each channel is summed first, so that every pass reads whole lines."""
+def _image_norm(g: Rewriter, x: Value, pixels: Sequence[int], epsilon: float) -> Value:
+    """Of [..., groups, channels of a group], in two passes over whole lines of channels.
+
+    Each row of pixels has its own mean and variance, and those of a group follow from them.
+    """
     flat = g.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
-    count = g.size(dims.product(x.shape[axis] for axis in (*pixels, -1)), x.dtype)
+    is_small = dims.at_most(dims.product(x.shape[axis] for axis in pixels), _LONGEST_RUN)
+    along = pixels if is_small else pixels[-1:]
+    means = g.mean(flat, along)
+    # The two differences from a mean are spelled apart, since one that is used twice would be stored.
+    variances = g.mean((means - flat) * (means - flat), along)
+    split, across = (*means.shape[:-1], *x.shape[-2:]), [*pixels, x.rank - 1]
 
-    def mean(y: Value) -> Value:
-        sums = g.reduce("sum", y, pixels)
-        split = (*sums.shape[:-1], *x.shape[-2:])
-        totals = g.reduce("sum", g.reshape(sums, split), [x.rank - 1])
-        return g.reshape(g.broadcast(totals, split), sums.shape) / count
+    def of_group(y: Value) -> Value:
+        totals = g.broadcast(g.reduce("sum", g.reshape(y, split), across), split)
+        return g.reshape(totals, y.shape) / g.size(dims.product(split[axis] for axis in across), x.dtype)
 
-    # The two differences are spelled apart, since one that is used twice would be stored.
-    centre = mean(flat)
-    variance = mean((centre - flat) * (centre - flat))
+    centre = of_group(means)
+    variance = of_group(variances + (means - centre) * (means - centre))
     return g.reshape((flat - centre) * (1 / (variance + epsilon).apply("sqrt")), x.shape)
 
 
 @rewrites(p.Norm)
 def expand_norm(g: Rewriter, value: Value) -> Value:
     assert isinstance(value.op, p.Norm)
-    *pixels, last = value.op.axes or [0]
-    if pixels and last == value.rank - 1 and last - 1 not in pixels:
-        return _group_norm(g, value.inputs[0], pixels, value.op.epsilon)
-    centred = value.inputs[0] - g.mean(value.inputs[0], value.op.axes)
-    return centred * (1 / (g.mean(centred * centred, value.op.axes) + value.op.epsilon).apply("sqrt"))
+    (x,), axes, last = value.inputs, value.op.axes, value.rank - 1
+    if len(axes) > 1 and last not in axes:
+        return g.reshape(_image_norm(g, g.reshape(x, (*x.shape, 1)), axes, value.op.epsilon), x.shape)
+    if len(axes) > 1 and last - 1 not in axes:
+        return _image_norm(g, x, axes[:-1], value.op.epsilon)
+    centred = x - g.mean(x, axes)
+    return centred * (1 / (g.mean(centred * centred, axes) + value.op.epsilon).apply("sqrt"))
 
 
 RECOGNISE = (recognise_gelu, recognise_norm, recognise_attention)

@@ -104,7 +104,7 @@ def _grouped(view: Value) -> Value | None:
     divides = (
         isinstance(groups, int)
         and isinstance(channels, int)
-        and 1 < groups < channels
+        and 0 < groups < channels
         and not channels % groups
     )
     return turned.inputs[0] if divides and batch == view.shape[0] else None

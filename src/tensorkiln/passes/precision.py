@@ -109,6 +109,10 @@ def _between_kernels(
     return None
 
 
+def _is_split(graph: Graph, value: Value) -> bool:
+    return len(graph.users[value]) > 1 and all(isinstance(user.op, p.Slice) for user in graph.users[value])
+
+
 class _Narrower(Rewriter):
     def __init__(
         self,
@@ -142,8 +146,9 @@ class _Narrower(Rewriter):
                 if earlier and not self._hides_overflow(graph, value, form):
                     self._passed_on[value, form] = earlier
                     # The copy serves every user only if all of the tensor is narrowed, not just a part.
+                    is_part = isinstance(value.op, p.Slice | p.Pool) and not _is_split(graph, value.inputs[0])
                     for x, its_form in zip(value.inputs, earlier):
-                        self._want(x, its_form, product, whole and not isinstance(value.op, p.Slice | p.Pool))
+                        self._want(x, its_form, product, whole and not is_part)
         for product, choice in choices.items():
             if choice.spilled and (result := _between_kernels(graph, product, latest, self._wanted)):
                 self._want(result, choice.spilled, product, True)
@@ -160,10 +165,8 @@ class _Narrower(Rewriter):
         low, high = self._bounds(source := value.inputs[0])
         if isinstance(value.op, p.Pool):
             return low < -LARGEST_FP16
-        is_split = len(graph.users[source]) > 1 and all(
-            isinstance(u.op, p.Slice) for u in graph.users[source]
-        )
-        return max(-low, high) > LARGEST_FP16 and not is_split
+        is_all_needed = _is_split(graph, source) or form in self._wanted.get(source, {})
+        return max(-low, high) > LARGEST_FP16 and not is_all_needed
 
     def _watched(self, old: Value, x: Value, form: Form, product: Value) -> Value:
         if form.precision == "fp32" or (old.static and not self._choices[product].guarded):

@@ -42,6 +42,23 @@ def slice_one_part(g: Rewriter, view: Value) -> Value | None:
     return None
 
 
+@rewrites(p.Concat)
+def join_neighbours(g: Rewriter, value: Value) -> Value | None:
+    """Parts that lie side by side in another tensor are one slice of it."""
+    assert isinstance(value.op, p.Concat)
+    axis, parts = value.op.axis, [value.inputs[0]]
+    for part in value.inputs[1:]:
+        last = parts[-1]
+        if isinstance(last.op, p.Slice) and last.op.steps[axis] == 1 and part.inputs == last.inputs:
+            starts, steps, length = last.op.starts, last.op.steps, last.shape[axis]
+            if part.op == p.Slice(replaced(starts, axis, starts[axis] + length), steps):
+                shape = replaced(last.shape, axis, length + part.shape[axis])
+                parts[-1] = g.slice(last.inputs[0], starts, shape, steps)
+                continue
+        parts.append(part)
+    return g.concat(parts, axis) if len(parts) < len(value.inputs) else None
+
+
 @rewrites(p.Reshape)
 def reshape_before_repeating(g: Rewriter, view: Value) -> Value | None:
     """Adding or dropping axes of size 1 commutes with a broadcast."""
@@ -169,6 +186,7 @@ RULES = (
     transpose_before_repeating,
     reshape_before_repeating,
     slice_one_part,
+    join_neighbours,
     drop_neutral_operand,
     select_now,
     skip_exact_cast,

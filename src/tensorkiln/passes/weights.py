@@ -84,12 +84,10 @@ class _SiblingMerger(Rewriter):
                 a, b = value.inputs
                 if b.static and b.rank == 2 and _is_used_as_it_is(graph, value):
                     families[a, kind_of(value)].append(value)
-        # Each product stands for itself, or for the addition of its bias if all of its family have one.
+        # Each product stands for itself, or for the addition of its bias.
         self._members: dict[Value, list[tuple[Value, Value]]] = {}
         for products in families.values():
-            ends = [graph.users[product][0] for product in products]
-            biased = all(len(graph.users[x]) == 1 and _bias(end, x) for x, end in zip(products, ends))
-            family = list(zip(products, ends if biased else products))
+            family = [(product, _with_bias(graph, product)) for product in products]
             self._members |= {end: family for _, end in family if len(family) > 1}
         self._copies: dict[Value, Value] = {}
 
@@ -98,6 +96,10 @@ class _SiblingMerger(Rewriter):
         for old in ancestry([parameter]):
             self._copies[old] = self.like(old, *(self._copies[x] for x in old.inputs))
         return self._copies[parameter]
+
+    def _bias(self, product: Value, end: Value) -> Value:
+        added = [self._copy(x) for x in end.inputs if end.fn and x is not product]
+        return (added and _channel_vector(self, added[0])) or self.fill(0, end.dtype, end.shape[-1:])
 
     def rebuild(self, old: Value, inputs: list[Value]) -> Value:
         if (family := self._members.get(old)) is None:
@@ -108,26 +110,22 @@ class _SiblingMerger(Rewriter):
         x, joined = self._copies[family[position][0].inputs[0]], self.concat(weights, 1)
         op = p.MatMul(nodes=nodes_of(*(product for product, _ in family)))
         merged = self.add(op, [x, joined], x.dtype, (*x.shape[:-1], joined.shape[1]))
-        if old.fn:
-            biases = [
-                _channel_vector(self, self._copy(_bias(end, product) or end)) for product, end in family
-            ]
-            merged = merged + self.concat([bias for bias in biases if bias], 0)
+        if any(end.fn for _, end in family):
+            merged = merged + self.concat([self._bias(*member) for member in family], 0)
         start = sum(weight.shape[1] for weight in weights[:position])
         self._copies[old] = self.narrow(merged, old.rank - 1, start, old.shape[-1])
         return self._copies[old]
 
 
-def _bias(user: Value, product: Value) -> Value | None:
-    others = [x for x in user.inputs if x is not product]
-    return others[0] if user.fn == "add" and others and is_by_channel(others[0]) else None
+def _with_bias(graph: Graph, product: Value) -> Value:
+    """The product, or the addition of its bias if that is its only use."""
+    user, *others = graph.users[product]
+    return user if not others and user.fn == "add" and any(map(is_by_channel, user.inputs)) else product
 
 
 def _is_used_as_it_is(graph: Graph, value: Value) -> bool:
     """Merging would cost a product its fused activation, so it is only for those that have none."""
-    users = graph.users[value]
-    if len(users) == 1 and _bias(users[0], value):
-        users = graph.users[users[0]]
+    users = graph.users[_with_bias(graph, value)]
     return bool(users) and all(isinstance(user.op, p.View | p.Attention | p.MatMul) for user in users)
 
 

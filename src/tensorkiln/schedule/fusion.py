@@ -160,7 +160,10 @@ class Fusion:
                 continue
             if value in self.roots and not _shuffles(value, group):
                 continue
-            if _widens(value) or (isinstance(value.op, p.View) and not self._stores_well(value, group)):
+            is_joined = any(isinstance(user.op, p.Concat) for user in self.graph.users[value])
+            if (_widens(value) and not is_joined) or (
+                isinstance(value.op, p.View) and not self._stores_well(value, group)
+            ):
                 del group.members[value], self.group_of[value]
                 self._refused[value] = group, "its readers compute it as they load, which moves less memory"
 
@@ -234,9 +237,17 @@ class Fusion:
             return False
         if value.static and reading.in_inference:
             return True
+        users = self.graph.users[value]
+        if (
+            isinstance(value.op, p.Transpose)
+            and (source := value.inputs[0]).fn
+            and source not in self.group_of
+        ):
+            # A map that a convolution reads is stored, and this is the layout that it wants.
+            is_image = any(isinstance(u.op, p.Conv) and u.inputs[0] is value for u in users)
+            return is_image and self.graph.users[source] == [value]
         if isinstance(value.op, p.View) or _widens(value):
             return False
-        users = self.graph.users[value]
         at_several_indices = len(users) > 1 and not all(
             isinstance(u.op, p.Map | p.Watch | p.Reduce) for u in users
         )

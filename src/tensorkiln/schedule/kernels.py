@@ -18,6 +18,7 @@ from tensorkiln.ir.partition import part as part_of
 from tensorkiln.ir.scalar import COMBINERS
 from tensorkiln.ir.stage import Attention, Contraction, Loops, Stage, Store, merged, result, stride
 from tensorkiln.ir.types import F32, F64, I8, I32, OWN_TYPE, identity_of, type_name
+from tensorkiln.schedule.copies import Copy, batches, pieces
 from tensorkiln.schedule.elements import Elements
 from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_stored_data
 
@@ -116,24 +117,22 @@ class _Scheduler:
         self._starts: dict[Value, dict[Value, list[Dim]]] = {}
         self.computing = {o for v in fusion.order if not v.static and not _only_moves(v) for o in v.origins}
         # A loose value that is stored runs as soon as the last group that it needs has.
-        after: dict[int, list[tuple[Value, Value]]] = {
-            position: [] for position in range(-1, len(fusion.groups))
-        }
+        after: dict[int, list[Copy]] = {position: [] for position in range(-1, len(fusion.groups))}
         for value in fusion.order:
             if fusion.is_assembled(value):
                 for part in dict.fromkeys(value.inputs):
                     if part not in fusion.group_of:
-                        after[fusion.latest[part]].append((part, value))
+                        after[fusion.latest[part]].append(Copy(part, value))
             elif value in self.stored and value not in fusion.group_of and not is_stored_data(value):
-                after[fusion.latest[value]].append((value, value))
+                after[fusion.latest[value]].append(Copy(value, value))
         for position, copies in after.items():
             if position >= 0:
                 self._add_group(fusion.groups[position])
-            for value, destination in copies:
-                if value is destination and isinstance(value.op, p.Scatter):
-                    self._add_scatter(value)
+            for batch in batches(copies, self.stored):
+                if batch[0].is_scatter:
+                    self._add_scatter(batch[0].value)
                 else:
-                    self._add_copy(value, destination)
+                    self._add_copies(*batch)
 
     def _places(self, part: Value, whole: Value, index: Shape) -> list[Dim]:
         """Where an element of `part` goes in the concatenation `whole`: once for each time it is joined."""
@@ -157,24 +156,23 @@ class _Scheduler:
             Kernel(stage, tuple(elements.buffers), tuple(sorted(set().union(*origins))), anchor)
         )
 
-    def _add_copy(self, value: Value, destination: Value) -> None:
-        elements, axes = Elements(self.stored), axes_for(value.shape)
-        index = _index(axes)
-        if destination is value:
-            element, offsets = elements.compute(value, index), [dims.flatten(index, value.shape)]
-        elif isinstance(destination.op, p.Scatter):
-            element, offsets = elements.read(value, index), [dims.flatten(index, value.shape)]
-        else:
-            element, offsets = elements.read(value, index), self._places(value, destination, index)
-        stores = tuple(Store(elements.buffer(destination), offset, element) for offset in offsets)
-        elements.computed.add(destination)
+    def _add_copies(self, *copies: Copy) -> None:
+        (axes, indices), elements, stores = pieces(copies), Elements(self.stored), list[Store]()
+        for copy, index in indices:
+            element, (value, destination) = copy.element(elements, index), copy
+            is_part = destination is not value and isinstance(destination.op, p.Concat)
+            offsets = (
+                self._places(value, destination, index) if is_part else [dims.flatten(index, value.shape)]
+            )
+            stores += [Store(elements.buffer(destination), offset, element) for offset in offsets]
+            elements.computed.add(destination)
         self._add(_coalesced(Loops(axes, (*stores, *elements.flags))), elements)
-        self.stored.add(destination)
+        self.stored.update(copy.destination for copy in copies)
 
     def _add_scatter(self, value: Value) -> None:
         op, (data, updates, *indices) = value.op, value.inputs
         assert isinstance(op, p.Scatter)
-        self._add_copy(data, value)
+        self._add_copies(Copy(data, value))
         elements, axes = Elements(self.stored), axes_for(updates.shape)
         place, _ = elements.looked_up(value.shape, op.sources, indices, _index(axes))
         update, combine = elements.read(updates, _index(axes)), op.kind and COMBINERS[op.kind]
@@ -189,7 +187,7 @@ class _Scheduler:
         load = Elements(self.stored).read(value, index)
         steps = [stride(load.indices[0], axis) for axis in along] if load.op == "load" else [None]
         if None in steps or len(load.indices) > 1 or (guarded and steps[0] != (along[0].extent != 1)):
-            self._add_copy(value, value)
+            self._add_copies(Copy(value, value))
 
     def _add_group(self, group: Group) -> None:
         elements, anchor = Elements(self.stored), group.anchor
@@ -259,7 +257,7 @@ class _Scheduler:
         w = anchor.inputs[1]
         w = anchor.builder.move_axis(w.inputs[0] if w.fn == "cast" and w.inputs[0].dtype == I8 else w, 0, -1)
         if w not in self.stored:
-            self._add_copy(w, w)
+            self._add_copies(Copy(w, w))
         a = elements.padded(x, (*pixel, channel // (anchor.shape[-1] // op.groups)), 0)
         b = elements.read(w, (*_index(taps), 0, channel))
         return self._loops(
