@@ -275,6 +275,18 @@ CASES = {
         ),
         [{"N": 2}, {"N": 1}],
     ),
+    "rows_of_one_element_or_none": Case(
+        model(
+            """(float[3,N] x) => (running, shares, y) {
+                first = Slice(x, zero, one, one) running = CumSum(first, last) shares = Softmax(first)
+                both = Concat<axis=1>(shares, x) y = ReduceSum(both, one)
+            }""",
+            zero=[0],
+            one=[1],
+            last=1,
+        ),
+        [{"N": 4}, {"N": 0}],
+    ),
     "large_pools": Case(
         model(
             """(float[1,18,H,11] x) => (y, z) {

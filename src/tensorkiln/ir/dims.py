@@ -59,7 +59,8 @@ class Axis(Atom):
 
     def __init__(self, name: str, extent: Dim) -> None:
         self.name, self.extent = name, extent
-        self.low, self.high = 0, max(bounds(extent)[1] - 1, 0)
+        # One whose extent is 0 or 1 must stay in the indices, or a store would not know to run over it.
+        self.low, self.high = 0, max(bounds(extent)[1] - 1, int(not isinstance(extent, int)))
         self.text = f"{name}<{extent!r}>"
         self.free = frozenset([self])
 
