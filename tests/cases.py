@@ -90,8 +90,9 @@ CASES = {
     "residual_of_a_split": Case(
         model(
             """(float[N,16,5,6] x) => (y) {
-                c = Conv(x, w1) r = Relu(c) kept, worked = Split<axis=1,num_outputs=2>(r) d = Conv<pads=[1,1,1,1]>(worked, w2)
-                s = Add(d, worked) j = Concat<axis=1>(kept, worked, s) y = Conv(j, w3)
+                c = Conv(x, w1) r = Relu(c) kept, worked = Split<axis=1,num_outputs=2>(r)
+                d = Conv<pads=[1,1,1,1]>(worked, w2) s = Add(d, worked)
+                j = Concat<axis=1>(kept, worked, s) y = Conv(j, w3)
             }""",
             w1=(32, 16, 1, 1),
             w2=(16, 16, 3, 3),

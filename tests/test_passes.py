@@ -148,7 +148,9 @@ def test_a_split_that_is_joined_again_is_not_copied():
 
 
 def test_a_split_is_stored_once_if_a_product_reads_a_part():
-    text = "(float[8,32] x) => (y) { h = MatMul(x, w) a, b = Split<axis=1,num_outputs=2>(h) c = MatMul(a, v) y = Mul(c, b) }"
+    text = """(float[8,32] x) => (y) {
+        h = MatMul(x, w) a, b = Split<axis=1,num_outputs=2>(h) c = MatMul(a, v) y = Mul(c, b)
+    }"""
     assert steps_in_fp16(model(text, w=(32, 64), v=(32, 32))) == [["float16"], ["float16"], ["float32"]]
 
 
