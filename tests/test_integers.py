@@ -1,7 +1,10 @@
 """Models that quantise themselves: integer kernels with the model's own scales, and ties in rounding."""
 
+import re
+
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 from interpreter import interpreted
 from support import assert_close, graph_of, model, random_feeds, witness
@@ -9,10 +12,15 @@ from support import assert_close, graph_of, model, random_feeds, witness
 import tensorkiln as tk
 from tensorkiln.accuracy import ties
 from tensorkiln.accuracy.verdict import given_samples, verify
+from tensorkiln.accuracy.witness import Witness
 from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
+from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
+from tensorkiln.ir.reference import Evaluation
 from tensorkiln.runtime import host
+from tensorkiln.surgeon import shapes
+from tensorkiln.surgeon.signs import unmixed
 from tensorkiln.targets.choice import choose_target
 
 rng = np.random.default_rng(0)
@@ -64,6 +72,23 @@ MODELS = {
 }
 every_model = pytest.mark.parametrize("name", MODELS)
 
+PRODUCT = '<domain: "acme", opset_import: ["" : 18]> Product(a, b) => (c) { c = MatMulInteger(a, b) }'
+#: Products of uint8 by int8.
+MIXED = {
+    "no zero points": "r = Reshape(x, rows) y = MatMulInteger(r, w)",
+    "computed operands": """r = Reshape(x, rows) f = Cast<to=1>(r) q, qs, qz = DynamicQuantizeLinear(f)
+        t = Transpose(wt) y = MatMulInteger(q, t, qz, wz)""",
+    "in a branch": """r = Reshape(x, rows) c = Cast<to=9>(s) y = If(c) <
+        then_branch = a () => (int32[?,?] p) { p = MatMulInteger(r, w, z, wz) },
+        else_branch = b () => (int32[?,?] e) { e = Cast<to=6>(r) }>""",
+    "in a function": "r = Reshape(x, rows) y = acme.Product(r, w)",
+    "ConvInteger": "y = ConvInteger(x, k, z, wz)",
+    "QLinearMatMul": "r = Reshape(x, rows) y = QLinearMatMul(r, s, z, w, s, wz, s, z)",
+    "QLinearConv": "y = QLinearConv(x, s, z, k, s, wz, s, z)",
+    "QGemm": """r = Reshape(x, rows) a = com.microsoft.QLinearLeakyRelu<alpha=1.0>(r, s, z, s, z)
+        y = com.microsoft.QGemm(a, s, z, w, s, wz)""",
+}
+
 
 @every_model
 @pytest.mark.parametrize("isa", ["avx512bf16", "avx512", "avx2vnni", "avx2", "neondot", "neon"])
@@ -91,6 +116,20 @@ def test_integer_products_in_the_cuda_interpreter(name):
 def test_integer_products_on_the_device(name):
     proto, feeds = MODELS[name]
     assert_close(tk.build(proto, "cuda").run(feeds), witness(proto, feeds))
+
+
+@pytest.mark.parametrize("body", MIXED.values(), ids=MIXED)
+def test_the_witness_does_not_saturate(body, tmp_path):
+    weights = {"w": codes(S, 64, 32), "wt": codes(S, 32, 64), "k": codes(S, 32, 8, 1, 1), "wz": S(-3)}
+    proto = model(f"(uint8[2,8,8,8] x) => (y) {{ {body} }}", **weights, rows=[16, 64], z=U(128), s=2.0**-10)
+    proto.functions.append(onnx.parser.parse_function(PRODUCT))
+    onnx.save(proto, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=100)
+    source, feeds = read_model(path), {"x": codes(U, 2, 8, 8, 8)}
+    assert_close(Witness(source).run(feeds), Evaluation(import_model(source), feeds).outputs)
+    # On a CPU that does not saturate, only the types show it.
+    shapes.infer_from_loaded(changed := onnx_ir.from_proto(unmixed(source.proto)))
+    (product,) = (n for n in changed.graph.all_nodes() if re.search("MatMul|Conv|Gemm", n.op_type))
+    assert onnx_ir.DataType.INT8 not in [x.dtype for x in product.inputs if x]
 
 
 def test_a_scale_that_varies_along_the_sum_stays_inside_it():

@@ -55,14 +55,17 @@ class Witness:
         self._model, self._session = model, None
 
     def _open(self) -> Any:
+        from tensorkiln.surgeon.signs import unmixed  # It imports ONNX too.
+
         runtime, model = import_onnxruntime(), self._model.whole()
         options = runtime.SessionOptions()
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         source: str | bytes = str(model.path)
-        if self._extra or not model.path or model.path.parent.resolve() != model.folder:
-            source = model.proto.SerializeToString() + self._extra
+        is_as_saved = (proto := unmixed(model.proto)) is model.proto and not self._extra
+        if not is_as_saved or not model.path or model.path.parent.resolve() != model.folder:
+            source = proto.SerializeToString() + self._extra
             if model.folder:
                 key = "session.model_external_initializers_file_folder_path"
                 options.add_session_config_entry(key, str(model.folder))

@@ -34,6 +34,11 @@ def are_known(values: Iterable[onnx_ir.Value]) -> bool:
 
 def infer(model: onnx_ir.Model) -> None:
     load_weights(model)
+    infer_from_loaded(model)
+
+
+def infer_from_loaded(model: onnx_ir.Model) -> None:
+    """External data stays in its file, so shapes that depend on it may stay unknown."""
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
