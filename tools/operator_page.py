@@ -27,7 +27,6 @@ LIMITS = {
     "ScatterElements": "With a reduction, updates along the axis run one after another",
     "ScatterND": "With a reduction, index tuples run one after another",
     "Squeeze": "With no `axes`, each dynamic size is a branch, and there may be four",
-    "TopK": "Time is linear in the axis and quadratic in k",
     "com.microsoft.Attention": "No rotary embedding, shared past buffer or 4-D mask",
     "com.microsoft.MultiHeadAttention": "No shared past buffer or cache indirection",
     **dict.fromkeys(["Bernoulli", "Multinomial"], _RANDOM),

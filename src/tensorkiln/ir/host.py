@@ -29,45 +29,50 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> list[Array]:
-    first, second = boxes[..., :2], boxes[..., 2:]
+    limit, threshold = (0 if x is None else x.item() for x in (most, overlap))
+    eligible = np.arange(scores.size) if least is None else np.flatnonzero(scores > least.item())
+    order = eligible[np.lexsort((-scores.take(eligible), eligible // scores.shape[2]))]
+    batch, label, box = np.unravel_index(order, scores.shape)
+    # NumPy is quick only along a long last axis, so the coordinates come first.
+    first, second = np.split(boxes.reshape(-1, 4).take(batch * boxes.shape[1] + box, 0).T.copy(), 2)
     if center_point_box:
         first, second = first - second / 2, first + second / 2
-    corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1).swapaxes(1, 2)
-    limit, threshold = (0 if x is None else x.item() for x in (most, overlap))
-    eligible = np.ones(scores.shape, bool) if least is None else scores > least.item()
-    batch, label, box = np.unravel_index(np.flatnonzero(eligible), scores.shape)
-    group = batch * scores.shape[1] + label
-    order = np.lexsort((-scores[batch, label, box], group))
-    ranked, (_, starts, counts) = corners[batch[order], :, box[order]].T, np.unique(group, True, False, True)
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    ranked = np.concatenate([low, high, (high - low).prod(0, keepdims=True)])
+    counts = np.bincount(order // scores.shape[2])
+    starts, counts = (counts.cumsum() - counts)[counts > 0], counts[counts > 0]
     # A detector has many classes with a few boxes each. Those of about one size are suppressed side by side.
     kept, kinds = [np.zeros(0, np.int64)], np.frexp(counts)[1]
     for alike in (kinds == kind for kind in np.unique(kinds)):
         steps = np.arange(counts[alike].max())
         places = starts[alike, None] + np.minimum(steps, counts[alike, None] - 1)
-        kept.append(places[_survivors(ranked[:, places], steps < counts[alike, None], threshold, limit)])
-    return [np.stack([batch, label, box], 1)[order[np.sort(np.concatenate(kept))]]]
+        kept.append(places[_survivors(ranked.take(places, 1), steps < counts[alike, None], threshold, limit)])
+    return [np.stack([batch, label, box], 1)[np.sort(np.concatenate(kept))]]
 
 
-def _survivors(corners: Array, alive: Array, threshold: float, limit: int) -> Array:
-    """Greedy suppression in each row of boxes [4, rows, n], best first. A block at a time meets all that survive."""
+def _clashes(a: Array, b: Array, threshold: float) -> Array:
+    """For each pair from two rows of boxes, whether their intersection over their union is above the threshold."""
+    a, b = a[..., None], b[:, :, None]
+    height, width = (np.minimum(a[n + 2], b[n + 2]) - np.maximum(a[n], b[n]) for n in range(2))
+    with np.errstate(all="ignore"):
+        shared = height * width
+        return np.asarray((shared / (a[4] + b[4] - shared) > threshold) & (height > 0) & (width > 0))
 
-    def clashes(a: Array, b: Array) -> Array:
-        sides = np.minimum(a[2:, ..., None], b[2:, :, None]) - np.maximum(a[:2, ..., None], b[:2, :, None])
-        shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
-        first, second = ((x[2] - x[0]) * (x[3] - x[1]) for x in (a, b))
-        with np.errstate(all="ignore"):
-            return np.asarray(shared / (first[..., None] + second[:, None] - shared) > threshold)
 
+def _survivors(boxes: Array, alive: Array, threshold: float, limit: int) -> Array:
+    """Greedy suppression in each row, best first. `boxes` are [four corners and the area, row, box]."""
     rows, width = np.arange(len(alive))[:, None], max(_BLOCK // math.isqrt(len(alive)), 16)
     for start in range(0, alive.shape[1], width):
         if (counts := alive[:, :start].sum(1)).min() >= limit:
             break
-        block, here = corners[..., start : start + width], alive[:, start : start + width]
+        block, here = boxes[..., start : start + width], alive[:, start : start + width]
         earlier = np.argsort(~alive[:, :start], 1, kind="stable")[:, : min(counts.max(), limit)]
-        here &= ~(clashes(corners[:, rows, earlier], block) & alive[rows, earlier, None]).any(1)
-        among = np.triu(clashes(block, block), 1)
-        for i in np.flatnonzero((among.any(2) & here).any(0)):
-            here &= ~(among[:, i] & here[:, i, None])
+        survivors = boxes.reshape(5, -1).take(rows * alive.shape[1] + earlier, 1)
+        free = here & ~(_clashes(block, survivors, threshold) & alive[rows, earlier][:, None]).any(2)
+        # A box falls to a better one that stands. Each round settles at least one more, and usually most.
+        among = np.tril(_clashes(block, block, threshold), -1)
+        while (here != (standing := free & ~(among & here[:, None]).any(2))).any():
+            here[:] = standing
     return np.asarray(alive & (alive.cumsum(1) <= limit))
 
 
