@@ -30,12 +30,12 @@ class Vectorised:
 
     @classmethod
     def candidates(cls, stage: Loops, isa: Isa, sizes: Sizes) -> Iterator[Vectorised]:
+        # A store that is made once for a whole reduction matters little beside its loads.
+        accesses = [n.indices[0] for n in stage.nodes if n.op == "load"]
+        accesses += [s.offset for s in stage.stores if s.runs_over(stage.inner) or not stage.inner]
+
         def scattered(number: int) -> int:
-            axis = stage.axes[number]
-            accesses = [n.indices[0] for n in stage.nodes if n.op == "load"] + [
-                s.offset for s in stage.stores
-            ]
-            return sum(stride(offset, axis) not in (0, 1) for offset in accesses)
+            return sum(stride(offset, stage.axes[number]) not in (0, 1) for offset in accesses)
 
         extents = dims.resolve_shape([axis.extent for axis in stage.axes], sizes)
         in_order = stage.inner if stage.scans or stage.combines else ()
@@ -47,7 +47,8 @@ class Vectorised:
             return
         best = min(usable, key=scattered)
         if scattered(best):
-            yield from (cls(0, 0), cls(best, isa.lanes))
+            # In a reduction, lanes repay their gathers. That matters where a stage is too large to be timed.
+            yield from (cls(0, 0), cls(best, isa.lanes))[:: -1 if stage.inner else 1]
             return
         widths = [isa.lanes * n for n in (4, 2, 1) if n == 1 or extents[best] % (isa.lanes * n) == 0]
         yield from (cls(best, width) for width in widths[: 2 if stage.inner else 1])
