@@ -205,6 +205,17 @@ def test_abreast(window, isa):
         assert_close(engine.run(feeds), truth(proto, feeds))
 
 
+@every_isa
+@pytest.mark.parametrize(("tactic", "side"), [("Sliding", 3), ("Abreast", 7)])
+def test_windows_between_tensors_whose_channels_come_first(tactic, side, isa):
+    proto = model(
+        f"(float[2, 37, 5, 21] x) => (y) {{ c = Conv <pads = {[side // 2] * 4}, group = 37> (x, k) y = Add(c, x) }}",
+        k=(37, 1, side, side),
+    )
+    feeds = random_feeds(proto)
+    assert_close(forced(proto, tactic, isa).run(feeds), truth(proto, feeds))
+
+
 THIN = {
     "one column": product(37, (70, 1)),
     "three channels": conv("2, 19, 6, 7", (3, 19, 3, 3)),

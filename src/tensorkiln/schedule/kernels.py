@@ -22,6 +22,9 @@ from tensorkiln.schedule.copies import Copy, batches, pieces
 from tensorkiln.schedule.elements import Elements
 from tensorkiln.schedule.fusion import Fusion, Group, axes_for, is_stored_data
 
+#: From here on, a depthwise convolution gains more from having its channels in line than a copy costs.
+_MANY_CHANNELS = 16
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -253,6 +256,8 @@ class _Scheduler:
         if isinstance(op, p.Pool):
             body = elements.padded(x, (*pixel, channel), identity_of(op.kind, x.dtype))
             return self._loops(group, elements, expr.reduce(op.kind, taps, body), taps)
+        if isinstance(x.op, p.Transpose) and dims.at_most(_MANY_CHANNELS, x.shape[-1]):
+            self._direct(x, _index(axes_for(x.shape)), axes_for(x.shape)[-1:], guarded=True)
         # With the channels last in the weights too, both operands are read in vectors.
         w = anchor.inputs[1]
         w = anchor.builder.move_axis(w.inputs[0] if w.fn == "cast" and w.inputs[0].dtype == I8 else w, 0, -1)

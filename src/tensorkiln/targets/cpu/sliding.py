@@ -24,13 +24,20 @@ _TASK_SIZE = 2048
 
 
 def is_window(stage: Loops, isa: Isa, sizes: Sizes) -> bool:
-    """Whether it is one reduction of a fixed size for each pixel and channel, with the channels in line."""
-    folds = [node.op for node in stage.nodes if node.op in expr.FOLDS]
-    if folds != ["reduce"] or stage.scatters or len(stage.axes) < 2 or stage.outer != stage.axes:
+    """Whether it is one reduction of a fixed size for each pixel and channel, which reads the channels in line."""
+    folds = [node for node in stage.nodes if node.op in expr.FOLDS]
+    if (
+        [node.op for node in folds] != ["reduce"]
+        or stage.scatters
+        or len(stage.axes) < 2
+        or stage.outer != stage.axes
+    ):
         return False
     return (
         all(isinstance(axis.extent, int) for axis in stage.inner)
-        and all(stride(index, stage.axes[-1]) in (0, 1) for index in stage.indices())
+        and all(
+            stride(index, stage.axes[-1]) in (0, 1) for node in expr.walk(folds) for index in node.indices
+        )
         and dims.resolve(stage.axes[-1].extent, sizes) >= isa.lanes
     )
 
