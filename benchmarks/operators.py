@@ -5,10 +5,9 @@
 Words choose the cases whose titles have them. The ratio is the peer's median over ours: above 1, we are faster.
 """
 
-import statistics
 import sys
-import timeit
 
+import cpu
 import numpy as np
 import onnx
 import onnxruntime
@@ -86,18 +85,12 @@ def cases():
 def compare(title, model, feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    engine, session = (
-        tk.build(model, "cpu", "fp32"),
-        onnxruntime.InferenceSession(model.SerializeToString(), options),
-    )
-    runs = (lambda: engine.run(feeds).values(), lambda: session.run(None, feeds))
-    for found, expected in zip(*(run() for run in runs), strict=True):
+    engine = tk.build(model, "cpu", "fp32")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    runs = (lambda given: engine.run(given).values(), lambda given: session.run(None, given))
+    for found, expected in zip(*(run(feeds) for run in runs), strict=True):
         np.testing.assert_allclose(found, expected, 1e-4, 1e-4, err_msg=title)
-    rounds = [
-        [statistics.median(timeit.repeat(run, number=1, repeat=9)) for run in runs] for _ in range(ROUNDS)
-    ]
-    ours, theirs = 1e3 * np.median(rounds, 0)
+    ours, theirs = (1e3 * seconds for seconds in cpu.medians(runs, feeds, ROUNDS))
     print(f"| {title} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.2f} |", flush=True)
 
 

@@ -60,7 +60,7 @@ def _clashes(a: Array, b: Array, threshold: float) -> Array:
 
 
 def _survivors(boxes: Array, alive: Array, threshold: float, limit: int) -> Array:
-    """Greedy suppression in each row, best first. `boxes` are [four corners and the area, row, box]."""
+    """Greedy suppression in each row, best first. `boxes` are [four coordinates and the area, row, box]."""
     rows, width = np.arange(len(alive))[:, None], max(_BLOCK // math.isqrt(len(alive)), 16)
     for start in range(0, alive.shape[1], width):
         if (counts := alive[:, :start].sum(1)).min() >= limit:
