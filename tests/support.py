@@ -14,7 +14,7 @@ from tensorkiln.building import Build
 from tensorkiln.config import BuildConfig
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
-from tensorkiln.surgeon.signs import unmixed
+from tensorkiln.surgeon.quirks import mended
 
 
 def model(text, opset=18, **weights):
@@ -57,7 +57,7 @@ def witness(proto, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(unmixed(proto).SerializeToString(), options)
+    session = onnxruntime.InferenceSession(mended(proto).SerializeToString(), options)
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
 
 

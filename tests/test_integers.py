@@ -20,7 +20,7 @@ from tensorkiln.frontend.source import read_model
 from tensorkiln.ir.reference import Evaluation
 from tensorkiln.runtime import host
 from tensorkiln.surgeon import shapes
-from tensorkiln.surgeon.signs import unmixed
+from tensorkiln.surgeon.quirks import mended
 from tensorkiln.targets.choice import choose_target
 
 rng = np.random.default_rng(0)
@@ -127,7 +127,7 @@ def test_the_witness_does_not_saturate(body, tmp_path):
     source, feeds = read_model(path), {"x": codes(U, 2, 8, 8, 8)}
     assert_close(Witness(source).run(feeds), Evaluation(import_model(source), feeds).outputs)
     # On a CPU that does not saturate, only the types show it.
-    shapes.infer_from_loaded(changed := onnx_ir.from_proto(unmixed(source.proto)))
+    shapes.infer_from_loaded(changed := onnx_ir.from_proto(mended(source.proto)))
     (product,) = (n for n in changed.graph.all_nodes() if re.search("MatMul|Conv|Gemm", n.op_type))
     assert onnx_ir.DataType.INT8 not in [x.dtype for x in product.inputs if x]
 
@@ -168,6 +168,39 @@ def test_ties_are_allowed_for_and_nothing_else_is(target):
     assert verdict.passed and output.limit == 1e-5 and "ties" in verdict.notes[0]
     assert not verdict_of(proto, feeds, target, lambda y: y * np.float32(1.0001)).passed
     assert next(iter(verdict_of(proto, feeds, target, with_ties=False).outputs.values())).error > 1e-4
+
+
+@pytest.mark.parametrize("dtype", [U, S])
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (9, 'Upsample<mode="linear">(x, by)'),
+        (10, 'Resize<mode="linear">(x, by)'),
+        (18, 'Resize<mode="linear">(x, "", by)'),
+        (18, 'Resize<mode="linear", antialias=1>(x, "", by)'),
+        (18, 'Resize<mode="cubic">(x, "", by)'),
+        (18, 'Resize(x, "", by)'),
+    ],
+)
+def test_the_witness_rounds_the_integers_that_it_interpolates(opset, node, dtype):
+    text = f"({NAMES[dtype]}[1,3,20,20] x) => (y) {{ r = {node}  y = Cast<to=1>(r) }}"
+    proto, feeds = model(text, opset, by=np.float32([1, 1, 1.7, 2])), {"x": codes(dtype, 1, 3, 20, 20)}
+    verdict = verdict_of(proto, feeds)
+    assert verdict.passed and "agrees" in verdict.witness
+
+
+def test_as_a_peer_onnx_runtime_truncates_them():
+    text = '(uint8[1,1,1,2] x) => (y) { y = Resize<mode="linear">(x, "", by) }'
+    proto, feeds = model(text, by=np.float32([1, 1, 1, 2])), {"x": U([[[[0, 1]]]])}
+    assert Witness(read_model(proto)).run(feeds)["y"].ravel().tolist() == [0, 0, 0, 1]
+    assert tk.build(proto, "cpu").run(feeds)["y"].ravel().tolist() == [0, 0, 1, 1]
+
+
+def test_the_witness_gives_fp8_as_numbers():
+    proto, feeds = model("(float[3] x) => (y) { y = Cast<to=17>(x) }", 21), {"x": np.float32([1, -2, 3.1])}
+    assert Witness(read_model(proto)).run(feeds)["y"].astype(np.float32).tolist() == [1, -2, 3]
+    verdict = verdict_of(proto, feeds)
+    assert verdict.passed and "agrees" in verdict.witness
 
 
 def test_a_wrong_rounding_is_no_tie():

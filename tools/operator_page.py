@@ -23,6 +23,7 @@ LIMITS = {
     "Dropout": "No training mode",
     "MatMul": "Integers wider than a byte, and float64, are not tiled",
     "Reshape": "The rank must be static. A dynamic size that is 0 means 0, and does not copy the input's",
+    "Resize": "Integers are rounded, as by ONNX's reference. ONNX Runtime truncates them",
     "Scan": "No `sequence_lens` (opset 8)",
     "ScatterElements": "With a reduction, updates along the axis run one after another",
     "ScatterND": "With a reduction, index tuples run one after another",

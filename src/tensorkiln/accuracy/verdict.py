@@ -89,7 +89,10 @@ def verify(
     """`graph` is the model unoptimised. `max_error` is the limit in lower precision."""
     verdict, adopted = Verdict(), 0
     witness: Witness | None = Witness(
-        model, [name for value in roundings(graph) for name in sorted(value.names)], providers
+        model,
+        [name for value in roundings(graph) for name in sorted(value.names)],
+        providers,
+        by_the_spec=True,
     )
     steps = list(flow.every_step(graph.steps))
     unseen = {(step.where, side) for step in steps if isinstance(step, flow.If) for side in (True, False)}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.accuracy.measure import Truth, judge, relative_error
 from tensorkiln.errors import Error
 from tensorkiln.ir.graph import Graph
+from tensorkiln.ir.narrow import FP8
 from tensorkiln.ir.reference import Evaluation
 from tensorkiln.ir.types import Array, is_float
 
@@ -35,9 +36,18 @@ def _provider(name: str) -> str:
 
 
 class Witness:
-    """Runs the model as written, with no graph optimisation. `extra` tensors become outputs too."""
+    """Runs the model as written, with no graph optimisation. `extra` tensors become outputs too.
 
-    def __init__(self, model: Model, extra: Sequence[str] = (), providers: Sequence[str] = ()) -> None:
+    `by_the_spec` mends even what ONNX Runtime does on every machine, which those who compare with it want to see.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        extra: Sequence[str] = (),
+        providers: Sequence[str] = (),
+        by_the_spec: bool = False,
+    ) -> None:
         import onnx  # Slow to import, and running a saved engine needs no witness.
 
         self._providers = list(map(_provider, providers or ["cpu"]))
@@ -52,10 +62,10 @@ class Witness:
         outputs = [onnx.ValueInfoProto(name=name) for name in extra if name in outer]
         # Two serialised messages, joined, parse as their merger.
         self._extra = onnx.ModelProto(graph={"output": outputs}).SerializeToString() if outputs else b""
-        self._model, self._session = model, None
+        self._model, self._by_the_spec, self._session = model, by_the_spec, None
 
     def _open(self) -> Any:
-        from tensorkiln.surgeon.signs import unmixed  # It imports ONNX too.
+        from tensorkiln.surgeon import quirks  # It imports ONNX too.
 
         runtime, model = import_onnxruntime(), self._model.whole()
         options = runtime.SessionOptions()
@@ -63,7 +73,8 @@ class Witness:
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         source: str | bytes = str(model.path)
-        is_as_saved = (proto := unmixed(model.proto)) is model.proto and not self._extra
+        proto = quirks.mended(model.proto, quirks.ALL if self._by_the_spec else quirks.ON_SOME_CPUS)
+        is_as_saved = proto is model.proto and not self._extra
         if not is_as_saved or not model.path or model.path.parent.resolve() != model.folder:
             source = proto.SerializeToString() + self._extra
             if model.folder:
@@ -77,7 +88,12 @@ class Witness:
             # The engine's inputs may have other types than the model's.
             given = {n: x.astype(self._types[n], copy=False) for n, x in feeds.items()}
             results = zip(session.get_outputs(), session.run(None, given))
-            return {output.name: y for output, y in results if not isinstance(y, list | None)}
+            return {
+                # It gives this type's bits as uint8.
+                output.name: y.view(FP8) if output.type == "tensor(float8e4m3fn)" else y
+                for output, y in results
+                if not isinstance(y, list | None)
+            }
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
             raise Error(
                 f"ONNX Runtime cannot run the model: {str(error).strip().splitlines()[0][:300]}"
@@ -96,7 +112,7 @@ def disagreement(found: Array, truth: Truth) -> float | None:
 
 def first_disagreement(model: Model, graph: Graph, feeds: Mapping[str, Array]) -> str | None:
     """The first node whose result the witness and the oracle differ on."""
-    theirs = Witness(model, list(graph.tensors)).run(feeds)
+    theirs = Witness(model, list(graph.tensors), by_the_spec=True).run(feeds)
     ours = Evaluation(graph, feeds, oracle=True, taps=theirs).taps
     for name, node in graph.outline.producers.items():
         if name in ours and relative_error(theirs[name], ours[name]) > WITNESS_LIMIT:
