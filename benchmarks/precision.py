@@ -22,7 +22,7 @@ import samples
 
 import tensorkiln as tk
 from tensorkiln.accuracy.measure import relative_error
-from tensorkiln.accuracy.witness import import_onnxruntime
+from tensorkiln.accuracy.sessions import import_onnxruntime
 from tensorkiln.frontend.importer import import_model
 from tensorkiln.frontend.source import read_model
 from tensorkiln.ir.reference import evaluate

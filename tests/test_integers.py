@@ -196,11 +196,46 @@ def test_as_a_peer_onnx_runtime_truncates_them():
     assert tk.build(proto, "cpu").run(feeds)["y"].ravel().tolist() == [0, 0, 1, 1]
 
 
-def test_the_witness_gives_fp8_as_numbers():
-    proto, feeds = model("(float[3] x) => (y) { y = Cast<to=17>(x) }", 21), {"x": np.float32([1, -2, 3.1])}
-    assert Witness(read_model(proto)).run(feeds)["y"].astype(np.float32).tolist() == [1, -2, 3]
-    verdict = verdict_of(proto, feeds)
-    assert verdict.passed and "agrees" in verdict.witness
+@pytest.mark.parametrize("name", ["bfloat16", "float8e4m3fn", "float8e5m2", "int4", "uint4"])
+def test_the_witness_takes_and_gives_narrow_types(name):
+    kind = onnx.TensorProto.DataType.Value(name.upper())
+    text = f"({name}[3] x) => (wide, y) {{ wide = Cast<to=1>(x)  y = Cast<to={kind}>(wide) }}"
+    proto, x = model(text, 21), np.array([1, 2, 3]).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    found = Witness(read_model(proto)).run({"x": x})
+    assert found["wide"].tolist() == found["y"].astype(np.float32).tolist() == [1, 2, 3]
+    verdict = verdict_of(proto, {"x": x})
+    assert found["y"].dtype == x.dtype and verdict.passed and "agrees" in verdict.witness
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float8_e4m3fn", 0.02), ("float8_e5m2", 0.02), ("int4", 0.5)])
+def test_ties_in_narrow_types_are_allowed_for(dtype, scale):
+    layer = """q{0} = QuantizeLinear(x{0}, s, z)  d{0} = DequantizeLinear(q{0}, s, z)  m{0} = MatMul(d{0}, w)
+        x{1} = LayerNormalization(m{0}, gain) """
+    text = f"(float[2048,256] x0) => (x4) {{ {''.join(layer.format(n, n + 1) for n in range(4))} }}"
+    proto = model(text, 21, w=(256, 256), s=scale, z=np.zeros((), dtype), gain=np.ones(256, np.float32))
+    verdict = verdict_of(proto, random_feeds(proto))
+    assert verdict.passed and "agrees" in verdict.witness and verdict.outputs["x4"].limit == 1e-5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "x", "found", "is_tie"),
+    [
+        ("uint8", 2.495, 3, True),
+        ("uint8", 2.495, 1, False),
+        ("uint8", 2.4, 3, False),
+        ("float8_e4m3fn", 16.99, 18, True),
+        ("float8_e4m3fn", 16.99, 15, False),
+        ("float8_e4m3fn", 16.99, 20, False),
+        ("float8_e4m3fn", 16.9, 18, False),
+    ],
+)
+def test_a_tie_is_with_the_nearer_neighbour(dtype, x, found, is_tie):
+    text = "(float[1] x) => (y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
+    graph = graph_of(model(text, 21, s=1.0, z=np.zeros((), dtype)))
+    (value,) = rounded = ties.roundings(graph)
+    adopt = ties.Ties(rounded, {value: [np.array([found], dtype)]}).adopter()
+    y = Evaluation(graph, {"x": np.float32([x])}, oracle=True, adjust=adopt).outputs["y"]
+    assert y.item() == (found if is_tie else int(x))
 
 
 def test_a_wrong_rounding_is_no_tie():

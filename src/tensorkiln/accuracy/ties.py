@@ -7,6 +7,7 @@ wherever the number that it rounds is nearly half way. What remains can then be 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ import numpy as np
 
 from tensorkiln.ir.evaluate import Adjust
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.types import F64, Array
+from tensorkiln.ir.narrow import SMALL_FLOATS
+from tensorkiln.ir.types import F32, F64, Array
 from tensorkiln.runtime.engine import Engine
 
 #: How near to half way a number must be, in steps. Rounding errors in FP32 stay far below this.
@@ -25,7 +27,7 @@ def roundings(graph: Graph) -> dict[Value, Value]:
     """For each ONNX tensor that is a rounded number, give or take a shift and a clip: the rounding behind it."""
     behind: dict[Value, Value] = {}
     for value in graph.values:
-        if value.fn == "round" and not value.static:
+        if (value.fn == "round" or (value.fn == "cast" and value.dtype in SMALL_FLOATS)) and not value.static:
             behind[value] = value
         elif value.fn in ("add", "min", "max", "cast") and (x := value.inputs[0]) in behind and not x.names:
             behind[value] = behind[x]
@@ -43,23 +45,29 @@ class Ties:
     def adopter(self) -> Adjust:
         """For one evaluation."""
         theirs = {value: iter(arrays) for value, arrays in self.found.items()}
-        sources = {rounding.inputs[0] for rounding in self.roundings.values()}
-        near: dict[Value, Array] = {}
+        rounders = defaultdict(set)
+        for rounding in self.roundings.values():
+            rounders[rounding.inputs[0]].add(rounding)
+        # By rounding: what it is about to round, and then what it took away.
+        exact: dict[Value, Array] = {}
+        lost: dict[Value, Array] = {}
         self.adopted = 0
 
+        @np.errstate(all="ignore")
         def adopt(value: Value, ours: Array) -> Array:
+            if value in exact:
+                lost[value] = (exact.pop(value) - ours.astype(F64)).astype(F32)
             if (
                 value in theirs
                 and (other := next(theirs[value], None)) is not None
                 and other.shape == ours.shape
             ):
-                ties = near.get(self.roundings[value].inputs[0], False) & (
-                    np.abs(other.astype(F64) - ours.astype(F64)) == 1
-                )
+                # No rounding loses more than half a step, so only a neighbour can pass this.
+                step = other.astype(F64) - ours.astype(F64)
+                ties = np.abs(lost.get(self.roundings[value], np.nan) / step - 0.5) <= NEAR
                 self.adopted += int(ties.sum())
                 ours = np.where(ties, other.astype(ours.dtype), ours)
-            if value in sources:
-                near[value] = np.abs(ours - np.floor(ours) - 0.5) <= NEAR
+            exact.update(dict.fromkeys(rounders.get(value, ()), ours))
             return ours
 
         return adopt

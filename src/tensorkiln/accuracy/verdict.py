@@ -120,9 +120,7 @@ def verify(
         f"the {'then' if side else 'else'} branch of {where} never ran" for where, side in sorted(unseen)
     ]
     if adopted:
-        verdict.notes.append(
-            f"{adopted:,} roundings were ties, and the oracle took the engine's side in those"
-        )
+        verdict.notes.append(f"the oracle took the engine's side in ties of rounding: {adopted:,}")
     if not verdict.passed and graph.draws_random_numbers:
         verdict.notes.append(
             "the model draws random numbers, so outputs that depend on them cannot be compared"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.accuracy.measure import Truth, judge, relative_error
+from tensorkiln.accuracy.sessions import Runner, import_onnxruntime, runner_for
 from tensorkiln.errors import Error
 from tensorkiln.ir.graph import Graph
-from tensorkiln.ir.narrow import FP8
 from tensorkiln.ir.reference import Evaluation
 from tensorkiln.ir.types import Array, is_float
 
@@ -18,13 +17,6 @@ if TYPE_CHECKING:
 
 #: ONNX Runtime's own approximations reach 3e-4, as in Sigmoid near -10.
 WITNESS_LIMIT = 1e-3
-
-
-def import_onnxruntime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    return onnxruntime
 
 
 def _provider(name: str) -> str:
@@ -62,7 +54,8 @@ class Witness:
         outputs = [onnx.ValueInfoProto(name=name) for name in extra if name in outer]
         # Two serialised messages, joined, parse as their merger.
         self._extra = onnx.ModelProto(graph={"output": outputs}).SerializeToString() if outputs else b""
-        self._model, self._by_the_spec, self._session = model, by_the_spec, None
+        self._model, self._by_the_spec = model, by_the_spec
+        self._run: Runner | None = None
 
     def _open(self) -> Any:
         from tensorkiln.surgeon import quirks  # It imports ONNX too.
@@ -84,16 +77,9 @@ class Witness:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
-            session = self._session = self._session or self._open()
+            run = self._run = self._run or runner_for(self._open())
             # The engine's inputs may have other types than the model's.
-            given = {n: x.astype(self._types[n], copy=False) for n, x in feeds.items()}
-            results = zip(session.get_outputs(), session.run(None, given))
-            return {
-                # It gives this type's bits as uint8.
-                output.name: y.view(FP8) if output.type == "tensor(float8e4m3fn)" else y
-                for output, y in results
-                if not isinstance(y, list | None)
-            }
+            return run({n: x.astype(self._types[n], copy=False) for n, x in feeds.items()})
         except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
             raise Error(
                 f"ONNX Runtime cannot run the model: {str(error).strip().splitlines()[0][:300]}"
