@@ -145,7 +145,7 @@ def dynamic_layers(count=6, width=256):
     text = (
         f"(float[N,{width}] x0) => (x{count}) {{ {''.join(layer.format(n, n + 1) for n in range(count))} }}"
     )
-    weights = rng.integers(-64, 64, (width, width), np.int8)
+    weights = np.random.default_rng(0).integers(-64, 64, (width, width), np.int8)
     return model(text, w=weights, ws=0.002, gain=np.ones(width, np.float32))
 
 
