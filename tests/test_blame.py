@@ -65,6 +65,14 @@ def test_nor_in_any_other_precision(proto, flag, blame):
     assert not blame(proto, unseen(proto), flag, status=0)[0]
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8e4m3fn", "float8e5m2"])
+def test_nor_where_the_model_itself_rounds(name, blame):
+    kind = onnx.TensorProto.DataType.Value(name.upper())
+    nodes = f"m = MatMul(x, w)  narrow = Cast<to={kind}>(m)  wide = Cast<to=1>(narrow)  y = MatMul(wide, w)"
+    proto = model(f"(float[8,32] x) => (y) {{ {nodes} }}", 21, w=(32, 32))
+    assert not blame(proto, random_feeds(proto), status=0)[0]
+
+
 TWO = (
     "(float[8,32] x) => (y) { [one] a = MatMul(x, v) [relu] r = Relu(a) [two] b = MatMul(r, w) y = Tanh(b) }"
 )

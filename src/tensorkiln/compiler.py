@@ -9,7 +9,7 @@ from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.partition import Partition
 from tensorkiln.ir.primitives import Input, Received, View, Watch, Weight
 from tensorkiln.ir.signature import TensorSpec
-from tensorkiln.ir.types import DType, type_name
+from tensorkiln.ir.types import DType, is_plain, type_name
 from tensorkiln.passes.pipeline import optimise, specialise
 from tensorkiln.runtime.plan import Program
 from tensorkiln.schedule.fusion import held_as, is_stored_data
@@ -89,8 +89,10 @@ class Compiler:
         for name, value in self.partition.tapped.items():
             while isinstance(value.op, View):
                 value = value.inputs[0]
-            is_plain = value in handed or isinstance(value.op, Input | Received)
-            found[name] = type_name(value.dtype) if is_plain else held.get(value, "")
+            is_handed = value in handed or isinstance(value.op, Input | Received)
+            # Kernels know a narrow type only by its bits.
+            is_own = is_handed or (held.get(value) and not is_plain(value.dtype))
+            found[name] = type_name(value.dtype) if is_own else held.get(value, "")
         return tuple(sorted(found.items(), key=lambda tap: order.get(tap[0], -1)))
 
 

@@ -50,7 +50,7 @@ class Observed:
     @cached_property
     def _units(self) -> dict[str, float]:
         """Bytes that the model itself makes are exact."""
-        return UNITS if "int8" in self._layers.values() else UNITS | {"int8": 0.0}
+        return UNITS | dict.fromkeys({"int8", "fp8"} - set(self._layers.values()), 0.0)
 
     @classmethod
     def of_engine(cls, engine: Engine, outline: Outline, feeds: Mapping[str, Array], side: bool) -> Observed:

@@ -40,7 +40,7 @@ def inspect(args: Namespace) -> int:
 
 def _show(name: str, x: Array, args: Namespace) -> None:
     line, numbers = f"{name} [dtype={x.dtype}, shape={dims.show(x.shape)}]", np.zeros(0)
-    if x.dtype.kind in "biuf":
+    if np.can_cast(x.dtype, F64, "same_kind"):
         numbers = x[np.isfinite(x)].astype(F64)
         if numbers.size:
             figures = {"mean": numbers.mean(), "std-dev": numbers.std(), "median": np.median(numbers)}
