@@ -15,6 +15,7 @@ from polygraphy.tools._main import main as their_main
 from support import assert_close, model, witness
 
 import tensorkiln as tk
+from tensorkiln.data.numpy_files import save_npz
 from tensorkiln.data.polygraphy import holds_outputs, load_runs, save_runs
 from tensorkiln.data.stored import stored_inputs
 
@@ -340,11 +341,25 @@ def test_shapes_that_differ_and_numbers_that_are_not_finite(command):
     assert "'y' of tensorkiln has" in command(*words[:5], "--validate", status=1)
 
 
-def test_bfloat16_comes_back_from_a_file(command):
-    onnx.save(model("(bfloat16[4] x) => (bfloat16[4] y) { y = Neg(x) }"), "m.onnx")
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"])
+def test_narrow_types_come_back_from_files(name, command):
+    kind = name.replace("_", "")
+    onnx.save(model(f"({kind}[4] x) => ({kind}[4] y) {{ y = Transpose(x) }}", 21), "m.onnx")
     command("run", "m.onnx", "--trt", "--save-inputs", "i.json", "--save-outputs", "o.json")
     assert "PASSED" in command("run", "m.onnx", "--load-inputs", "i.json", "--load-outputs", "o.json")
-    assert load_runs("o.json")[0][1][0]["y"].dtype.name == "bfloat16"
+    assert load_runs("o.json")[0][1][0]["y"].dtype.name == name
+    save_npz({"x": np.array([1, -2, 3, 4]).astype(name)}, "x.npz")
+    command("run", "m.onnx", "--trt", "--load-inputs", "x.npz", "--save-outputs", "o.json")
+    assert "min=-2, max=4" in command("inspect", "data", "o.json")
+    np.savez("x.npz", x=np.ones(4, np.uint8))
+    assert f".astype(ml_dtypes.{name})" in command("run", "m.onnx", "--load-inputs", "x.npz", status=1)
+
+
+def test_big_endian_numbers_and_text_come_back_from_a_file():
+    tensors = {"x": np.array([1.5, -2], ">f4"), "words": np.array(["a", "bc"])}
+    save_runs([("runner", [tensors])], "o.json")
+    ((_, (found,)),) = load_runs("o.json")
+    assert {name: x.tolist() for name, x in found.items()} == {"x": [1.5, -2], "words": ["a", "bc"]}
 
 
 def test_files_of_the_wrong_kind(command):

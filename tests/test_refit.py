@@ -238,3 +238,15 @@ def test_a_plain_stripped_engine_takes_only_its_own_weights(tmp_path):
     for name in ("w", "gain"):
         with pytest.raises(tk.Error, match=f"'{name}' is not what"):
             tk.load(path, changed(name)[1])
+
+
+@pytest.mark.parametrize("file", ["new.npz", "new"])
+def test_bfloat16_weights_from_numpys_files(file, tmp_path):
+    new = np.array([3, -4, 5]).astype("bfloat16")
+    proto = model("(bfloat16[3] x) => (y) { y = Mul(x, w) }", w=np.ones_like(new))
+    np.savez(tmp_path / "new.npz", w=new)
+    (tmp_path / "new").mkdir()
+    np.save(tmp_path / "new" / "w.npy", new)
+    engine = tk.build(proto, "cpu", refittable=True)
+    engine.refit(tmp_path / file)
+    assert engine.run({"x": np.ones_like(new)})["y"].tolist() == [3, -4, 5]

@@ -30,8 +30,7 @@ def main_steps(engine):
     return [(step.tactic, step.tasks) for step in engine.program.plan.segments[0].steps]
 
 
-# ONNX Runtime cannot return bfloat16.
-@pytest.mark.parametrize("name", [name for name in CASES if name != "narrow_types"])
+@pytest.mark.parametrize("name", CASES)
 def test_every_tensor_is_right_and_the_outputs_keep_their_bits(name):
     case = CASES[name]
     plain, tapped = tk.build(case.proto, "cpu"), tk.build(case.proto, "cpu", taps=["*"])

@@ -34,15 +34,21 @@ def read_weights(source: "WeightSource", blueprint: Blueprint) -> dict[str, Tens
             raise Error(f"{path} holds no .npy files")
         # A name with slashes is a path of folders, whether or not it begins with one.
         names = (f.relative_to(path).as_posix().removesuffix(".npy") for f in files)
-        return {n if f"/{n}" not in blueprint.by_name else f"/{n}": loaded(f) for n, f in zip(names, files)}
+        known = (n if f"/{n}" not in blueprint.by_name else f"/{n}" for n in names)
+        return _typed(dict(zip(known, map(loaded, files))), blueprint)
     if path and path.suffix.lower() == ".npz":
-        return dict(loaded(path))
+        return _typed(dict(loaded(path)), blueprint)
     if path and path.suffix.lower() == ".safetensors":
         return dict(_safetensors(path))
 
     from tensorkiln.frontend.source import read_model
 
     return weights_of(read_model(source), blueprint)
+
+
+def _typed(arrays: Mapping[str, Array], blueprint: Blueprint) -> dict[str, Tensor]:
+    specs = blueprint.by_name
+    return {n: types.from_npy(x, specs[n].dtype) if n in specs else x for n, x in arrays.items()}
 
 
 def weights_of(model: "Model", blueprint: Blueprint) -> dict[str, Tensor]:

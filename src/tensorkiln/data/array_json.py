@@ -76,10 +76,9 @@ def write(value: Any, path: PathLike) -> None:
     arrays: list[Array] = []
 
     def record(array: Array) -> dict[str, str]:
-        arrays.append(array)
+        arrays.append(saved := types.for_npy(array))
         fields = {"array": _STAND_IN, "polygraphy_class": "ndarray"}
-        # An .npy file has no name for bfloat16 and its kin.
-        return fields if types.is_plain(array.dtype) else fields | {"dtype": array.dtype.name}
+        return fields if saved is array else fields | {"dtype": array.dtype.name}
 
     first, *rest = re.split(f'(?<= "array": "){_STAND_IN}', json.dumps(value, indent=4, default=record))
     with replacing(path) as file:

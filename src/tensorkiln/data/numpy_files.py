@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, replacing
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.types import Array, for_npy
 
 ADVICE = "Save the inputs by name: numpy.savez('inputs.npz', NAME=array)."
 
@@ -38,4 +38,4 @@ def save_npz(arrays: Mapping[str, Array], path: PathLike) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.save(entry, array, allow_pickle=False)
+                np.save(entry, for_npy(array), allow_pickle=False)

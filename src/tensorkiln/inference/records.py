@@ -26,7 +26,7 @@ def arrays_of(record: Mapping[str, Any], specs: Sequence[TensorSpec]) -> list[Ar
 def _converted(given: Any, spec: TensorSpec) -> Array:
     """Tables and JSON hold 64-bit numbers, whatever the model takes. Only rounding a float may change one."""
     try:
-        array = np.asarray(given)
+        array = types.from_npy(np.asarray(given), spec.dtype)
         if array.dtype == object and array.ndim:
             array = np.array(array.tolist())  # Ray holds nested lists as arrays of arrays.
     except ValueError as error:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import Error
-from tensorkiln.ir import dims
+from tensorkiln.ir import dims, types
 from tensorkiln.ir.dims import Dim, Shape, Sizes, Symbol
 from tensorkiln.ir.types import Array, DType
 
@@ -132,11 +132,13 @@ class Signature:
                 array: Any = given if isinstance(given, foreign) else np.asarray(given, order="C")
             except (TypeError, ValueError) as error:
                 raise Error(f"input '{spec.name}' is not an array: {error}") from error
-            if array.dtype != spec.dtype and array.dtype.newbyteorder() != spec.dtype:
-                raise Error(
-                    f"input '{spec.name}' has type {array.dtype}, but the model takes {spec.dtype}\n"
-                    f"Convert it with .astype(numpy.{spec.dtype})."
-                )
+            if array.dtype != spec.dtype:
+                array = types.from_npy(array, spec.dtype)
+                if array.dtype.newbyteorder("=") != spec.dtype:
+                    raise Error(
+                        f"input '{spec.name}' has type {array.dtype}, but the model takes {spec.dtype}\n"
+                        + types.conversion_advice(spec.dtype)
+                    )
             usable = isinstance(given, foreign) or (array.flags.aligned and array.dtype.isnative)
             arrays.append(array if usable else array.astype(spec.dtype))
         return arrays

@@ -60,6 +60,20 @@ def is_plain(dtype: DType) -> bool:
     return dtype in _PLAIN
 
 
+def for_npy(x: Array) -> Array:
+    """An .npy file has no name for bfloat16 and its kin, so it holds their bytes."""
+    return x.view(f"V{x.itemsize}") if x.dtype.type.__module__ == "ml_dtypes" else x
+
+
+def from_npy(x: Array, wanted: DType) -> Array:
+    """Bytes without a type are taken to be of the narrow one that is wanted."""
+    return x.view(wanted) if not is_plain(wanted) and x.dtype == f"V{wanted.itemsize}" else x
+
+
+def conversion_advice(dtype: DType) -> str:
+    return f"Convert it with .astype({'numpy' if is_plain(dtype) else 'ml_dtypes'}.{dtype})."
+
+
 def limits(dtype: DType) -> tuple[Number, Number]:
     """The lowest and the highest finite value."""
     import ml_dtypes
