@@ -109,6 +109,14 @@ def test_the_first_nan_of_the_model_itself(blame):
     assert first(blame(proto, {"x": np.linspace(-1, 1, 8, dtype=np.float32)})) == ("log", "first NaN")
 
 
+def test_nan_that_an_input_brings(blame):
+    proto = model("(float[2] x, float[2] bad) => (y) { n = Neg(x) y = Add(n, bad) }")
+    assert (
+        "the input 'bad' already has NaN"
+        in blame(proto, {"x": np.float32([1, 2]), "bad": np.float32([1, np.nan])})[1]
+    )
+
+
 def test_clipping_in_int8(blame):
     tk.build(CNN, "cpu", "int8", data=samples(CNN), max_error=1).save("e")
     culprits, _ = blame("e", {"x": 6 * unseen(CNN)["x"]})

@@ -207,6 +207,13 @@ def test_the_witness_takes_and_gives_narrow_types(name):
     assert found["y"].dtype == x.dtype and verdict.passed and "agrees" in verdict.witness
 
 
+def test_nan_in_fp8_is_right_only_where_it_belongs():
+    proto, feeds = model("(float[2] x) => (y) { y = Cast<to=17>(x) }", 21), {"x": np.float32([1, np.nan])}
+    assert verdict_of(proto, feeds).passed
+    assert not verdict_of(proto, feeds, tamper=lambda y: y[[0, 0]]).passed
+    assert not verdict_of(proto, feeds, tamper=lambda y: y[[1, 1]]).passed
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [("float8_e4m3fn", 0.02), ("float8_e5m2", 0.02), ("int4", 0.5)])
 def test_ties_in_narrow_types_are_allowed_for(dtype, scale):
     layer = """q{0} = QuantizeLinear(x{0}, s, z)  d{0} = DequantizeLinear(q{0}, s, z)  m{0} = MatMul(d{0}, w)

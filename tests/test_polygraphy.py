@@ -355,6 +355,11 @@ def test_narrow_types_come_back_from_files(name, command):
     assert f".astype(ml_dtypes.{name})" in command("run", "m.onnx", "--load-inputs", "x.npz", status=1)
 
 
+def test_validate_sees_nan_in_fp8(command):
+    onnx.save(model("(float[4] x) => (y) { n = Neg(x) l = Log(n) y = Cast<to=17>(l) }", 21), "m.onnx")
+    assert "'y' of tensorkiln has" in command("run", "m.onnx", "--trt", "--validate", "--seed", 1, status=1)
+
+
 def test_big_endian_numbers_and_text_come_back_from_a_file():
     tensors = {"x": np.array([1.5, -2], ">f4"), "words": np.array(["a", "bc"])}
     save_runs([("runner", [tensors])], "o.json")

@@ -111,12 +111,17 @@ class _Deviation:
         self.error = distance / self.scale
 
 
+def _unequal(found: Array, oracle: Array) -> Array:
+    """The small floats are held to their exact values too, and they have NaN."""
+    return np.asarray((found != oracle) & ((found == found) | (oracle == oracle)))
+
+
 def relative_error(found: Array, oracle: Array) -> float:
     """norm(found - oracle) / norm(oracle); for integers and bools, the share of elements that differ."""
     if found.shape != oracle.shape:
         return np.inf
     if not is_float(found.dtype):
-        return float(np.mean(found != oracle)) if found.size else 0.0
+        return float(np.mean(_unequal(found, oracle))) if found.size else 0.0
     return _Deviation(found, oracle).error
 
 
@@ -214,7 +219,7 @@ def _parts(truth: Truth) -> Iterator[tuple[str, int, Array | int, Callable[[Arra
 
 
 def _judge_exact(name: str, found: Array, truth: Truth, error: float, limit: float) -> Judgement:
-    wrong = found != truth.oracle
+    wrong = _unequal(found, truth.oracle)
     if wrong.any() and truth.scores is not None:
         scores, axis = truth.scores, truth.axis
         shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])

@@ -14,7 +14,7 @@ from tensorkiln.blame.observed import span
 from tensorkiln.blame.trace import Trace
 from tensorkiln.ir.graph import Graph
 from tensorkiln.ir.outline import Node
-from tensorkiln.ir.types import is_float
+from tensorkiln.ir.types import F64, is_float
 
 #: An error that moves no output by this much is no fault of the engine's answer.
 _LEAST_EFFECT = 2e-6
@@ -66,12 +66,18 @@ def find_culprits(
         any(is_float(t.oracle.dtype) and not (t.oracle < np.inf).all() for t in truth.values())
         and trace.first_nan
     ):
-        node = trace.graph.outline.producers[trace.first_nan]
-        finding = Finding(node, "first NaN", "the model itself stops being finite here, in any precision")
-        found.append(Culprit.of(finding, trace.first_nan, math.inf, math.inf))
+        found.append(Culprit.of(_first_nan(trace, trace.first_nan), trace.first_nan, math.inf, math.inf))
     if found or passed:
         return sorted(found, key=lambda culprit: -culprit.effect)
     return [*_cancellation(trace, theirs), *_rounding(trace, theirs, effects())]
+
+
+def _first_nan(trace: Trace, name: str) -> Finding:
+    outline, detail = trace.graph.outline, "the model itself stops being finite here, in any precision"
+    for source in span(outline, name, trace.rows)[1]:
+        if source in trace.feeds and not (trace.feeds[source].astype(F64) < np.inf).all():
+            detail = f"the input '{source}' already has NaN or infinity"
+    return Finding(outline.producers[name], "first NaN", detail)
 
 
 def _layers_before(trace: Trace, theirs: Graph, name: str) -> list[Node]:
