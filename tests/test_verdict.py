@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from cases import CASES
-from support import graph_of, model
+from support import graph_of, model, random_feeds
 
 import tensorkiln as tk
 from tensorkiln.accuracy.verdict import generated_samples, given_samples, verify
@@ -123,6 +123,56 @@ def test_integers_match_exactly_but_a_near_tie_is_a_tie():
     tie = verdict_on(proto, lambda y: y.put(0, 0), data=data)
     assert tie.passed and "tie" in note_of(tie)
     assert not verdict_on(proto, lambda y: y.put(1, 2), data=data).passed
+
+
+DECISIONS = {
+    "truncated": "m = Mul(a, k)  c = Clip(m, zero, k)  b = Cast<to=2>(c)  y = Transpose(b)",
+    "rounded": "m = Mul(a, k)  r = Round(m)  c = Clip(r, zero, k)  y = Cast<to=2>(c)",
+    "floor": "m = Mul(a, k)  y = Floor(m)",
+    "mask": "s = Sigmoid(a)  y = Greater(s, least)",
+    "mask of floats": "g = LessOrEqual(a, least)  f = Cast<to=1>(g)  y = Mul(f, k)",
+}
+
+
+def deciding(name):
+    text = f"(float[8192,64] x) => (y) {{ a = MatMul(x, w)  {DECISIONS[name]} }}"
+    return model(text, w=(64, 64), k=255.0, zero=0.0, least=0.7)
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+@pytest.mark.parametrize(("limit", "right", "wrong"), [(None, 5e-6, 1e-3), (FP16_LIMIT, 0.01, 0.06)])
+def test_a_decided_output_is_held_to_the_limit_of_its_scores(name, limit, right, wrong):
+    proto = deciding(name)
+    engine, rng = tk.build(proto, "cpu"), np.random.default_rng(0)
+    data = [{"x": rng.standard_normal((8192, 64), np.float32)}]
+
+    def off_by(share):
+        return lambda feeds: engine.run({"x": feeds["x"] * np.float32(1 + share)})
+
+    verdict = verdict_on(proto, run=off_by(right), max_error=limit, data=data)
+    assert verdict.passed and "agrees" in verdict.witness
+    assert not verdict_on(proto, run=off_by(wrong), max_error=limit, data=data).passed
+    assert not verdict_on(proto, lambda y: y.put(y.argmax(), 0), max_error=limit, data=data).passed
+
+
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_decided_output_may_be_built_in_fewer_bits(name):
+    proto = deciding(name)
+    assert verdict_on(proto, run=in_fp16(proto), max_error=FP16_LIMIT).passed
+    assert tk.build(proto, "cpu", "fp16", data=[random_feeds(proto)]).precision_plan.shares == {"fp16": 1}
+
+
+def test_a_score_on_the_threshold_is_no_tie():
+    proto = model("(float[3] x) => (y) { y = Greater(x, one) }", one=1.0)
+    data = [{"x": np.float32([1, 0.999999, 2])}]
+    assert "near tie" in note_of(verdict_on(proto, lambda y: y.put(1, True), data=data))
+    assert not verdict_on(proto, lambda y: y.put(0, True), data=data).passed
+
+
+def test_scores_in_the_models_own_float16_tie_more_widely():
+    text = "(float16[4096,64] x) => (y) { a = MatMul(x, w) y = ArgMax<axis=1>(a) }"
+    proto = model(text, w=np.random.default_rng(0).standard_normal((64, 64)).astype(np.float16))
+    assert (verdict := verdict_on(proto)).passed and "near tie" in note_of(verdict)
 
 
 def test_the_witness_catches_a_misreading_that_the_oracle_shares(monkeypatch):

@@ -53,7 +53,7 @@ class Variants:
 
     @cached_property
     def scored(self) -> Compiler:
-        """For the graph that also returns the scores behind its indices."""
+        """For the graph that also returns the scores behind its decisions."""
         graph = with_scores(self._graph)
         return self.main if graph is self._graph else self._compiler(graph)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -25,6 +25,8 @@ _SHORT_AXIS = 256
 _ENOUGH_ELEMENTS = 16
 #: A part with this much of the noise of the whole, element for element, is on the same scale.
 _ALIKE = 0.25
+#: A share of a number that only float64 can tell from none.
+_NOTHING = 1e-12
 #: How much coarser 16-bit rounding is than 32-bit.
 _COARSER = 2**13
 
@@ -33,16 +35,20 @@ _COARSER = 2**13
 class Truth:
     """One output by the float64 oracle and by the evaluator in the model's own types.
 
-    `parts` numbers each element by the input of a final Concat that it came from. `scores` and `axis` are
-    what an output of indices ranks. `overflows` says that a tensor on the way did, in the model's own types.
+    `parts` numbers each element by the input of a final Concat that it came from. `scores` are what it was decided
+    from, by a `rule`: the axis along which it ranks them, or the function that gives it. `overflows` says that a
+    tensor on the way did, in the model's own types.
     """
 
     oracle: Array
     own: Array
     parts: Array | None = None
-    scores: Array | None = None
-    axis: int = 0
+    scores: Truth | None = None
+    rule: int | Callable[[Array], Array] | None = None
     overflows: bool = False
+
+    def limit(self, max_error: float | None) -> float:
+        return self.own_limit if max_error is None else max_error
 
     @cached_property
     def own_limit(self) -> float:
@@ -127,12 +133,30 @@ def relative_error(found: Array, oracle: Array) -> float:
 
 def judge(name: str, found: Array, truth: Truth, max_error: float | None = None) -> Judgement:
     """`max_error` is the limit in lower precision; None means the model's own types."""
-    limit = truth.own_limit if max_error is None else max_error
     if (found.dtype, found.shape) != (truth.own.dtype, truth.own.shape):
         have, want = (f"{x.dtype}{dims.show(x.shape)}" for x in (found, truth.own))
-        return Judgement(name, np.inf, limit, False, f"it is {have} and should be {want}", np.inf)
-    if not is_float(found.dtype):
-        return _judge_exact(name, found, truth, relative_error(found, truth.oracle), limit)
+        return Judgement(
+            name, np.inf, truth.limit(max_error), False, f"it is {have} and should be {want}", np.inf
+        )
+    by_its_rules = _judge_floats if is_float(found.dtype) else _judge_exact
+    plain = by_its_rules(name, found, truth, max_error)
+    if plain.passed or not (settled := _with_near_ties(found, truth, max_error)):
+        return plain
+    if not (rest := by_its_rules(name, found, settled, max_error)).passed:
+        return replace(plain, note=rest.note)
+    ties = _unequal(settled.oracle.astype(found.dtype), truth.oracle.astype(found.dtype)).sum()
+    return Judgement(name, plain.error, 0.0, True, f"{ties:,} of its elements differ by a near tie")
+
+
+def _judge_exact(name: str, found: Array, truth: Truth, max_error: float | None) -> Judgement:
+    if not (error := relative_error(found, truth.oracle)):
+        return Judgement(name, 0.0, 0.0, True)
+    wrong = _unequal(found, truth.oracle)
+    return Judgement(name, error, 0.0, False, _element(found, truth.oracle, wrong), 2 + error)
+
+
+def _judge_floats(name: str, found: Array, truth: Truth, max_error: float | None) -> Judgement:
+    limit = truth.limit(max_error)
     error = (deviation := _Deviation(found, truth.oracle)).error
     strains = list(_strains(found, truth, deviation, limit, max_error is not None))
     strain = max((each for each, _ in strains), default=0.0)
@@ -218,22 +242,39 @@ def _parts(truth: Truth) -> Iterator[tuple[str, int, Array | int, Callable[[Arra
             yield f"slice {{}} of axis {axis}", _ENOUGH_ELEMENTS, truth.oracle.size // size, summed
 
 
-def _judge_exact(name: str, found: Array, truth: Truth, error: float, limit: float) -> Judgement:
-    wrong = _unequal(found, truth.oracle)
-    if wrong.any() and truth.scores is not None:
-        scores, axis = truth.scores, truth.axis
-        shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
-        valid = (found >= 0) & (found < scores.shape[axis])
-        ours, best = (
-            np.take_along_axis(scores, (x * valid).reshape(shape).astype(int), axis)
-            for x in (found, truth.oracle)
-        )
-        close = np.abs(ours - best) <= limit * (np.abs(best) + _rms(scores[np.isfinite(scores)]))
-        # Exactly equal scores are no near tie: the operator says which of them wins.
-        ties = wrong & valid & (close & (ours != best)).reshape(found.shape)
-        if (ties == wrong).all():
-            return Judgement(name, error, 0.0, True, f"{ties.sum()} of its indices differ by a near tie")
-        wrong &= ~ties
-    if wrong.any():
-        return Judgement(name, error, 0.0, False, _element(found, truth.oracle, wrong), 2 + error)
-    return Judgement(name, error, 0.0, True)
+def _with_near_ties(found: Array, truth: Truth, max_error: float | None) -> Truth | None:
+    """The truth, moved to what was found wherever scores within their limit would give that."""
+    if truth.scores is None or truth.rule is None:
+        return None
+    scores, limit = truth.scores.oracle, truth.scores.limit(max_error)
+    scale = _rms(scores[np.isfinite(scores)])
+    with np.errstate(all="ignore"):
+        if isinstance(truth.rule, int):
+            ties, nearest = _ranked_alike(found, truth.oracle, scores, truth.rule, limit, scale), found
+        else:
+            sizes = np.maximum(np.nan_to_num(np.abs(scores), posinf=0), scale)
+            ties, nearest = _a_step_away(found, scores, truth.rule, limit * sizes)
+            if max_error is None:
+                # A score that is right on a step is no near tie: the operator says which side it is on.
+                ties &= ~_a_step_away(found, scores, truth.rule, _NOTHING * sizes)[0]
+        oracle, own = (np.where(ties, nearest.astype(x.dtype), x) for x in (truth.oracle, truth.own))
+    return replace(truth, oracle=oracle, own=own)
+
+
+def _ranked_alike(found: Array, best: Array, scores: Array, axis: int, limit: float, scale: float) -> Array:
+    shape = (*scores.shape[:axis], -1, *scores.shape[axis + 1 :])
+    valid = (found >= 0) & (found < scores.shape[axis])
+    a, b = (np.take_along_axis(scores, (x * valid).reshape(shape).astype(int), axis) for x in (found, best))
+    # Exactly equal scores are no near tie: the operator says which of them wins.
+    return np.asarray(
+        valid & ((np.abs(a - b) <= limit * (np.abs(b) + scale)) & (a != b)).reshape(found.shape)
+    )
+
+
+def _a_step_away(
+    found: Array, scores: Array, rule: Callable[[Array], Array], leeway: Array
+) -> tuple[Array, Array]:
+    """Where the leeway reaches a step, and the result within it that is nearest to what was found."""
+    a, b = rule(scores - leeway), rule(scores + leeway)
+    low, high, found = np.minimum(a, b), np.maximum(a, b), found.astype(a.dtype)
+    return (low < high) & (found == found), np.minimum(np.maximum(found, low), high)

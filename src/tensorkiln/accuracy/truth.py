@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorkiln.accuracy.decisions import ranking, scores_of, staircase
 from tensorkiln.accuracy.measure import Truth
 from tensorkiln.accuracy.ties import Ties
 from tensorkiln.ir import dims
@@ -17,15 +18,13 @@ from tensorkiln.ir.graph import Graph, Value, unmoved
 from tensorkiln.ir.reference import Evaluation
 from tensorkiln.ir.types import F16, F64, I32, Array, is_float
 
-#: Marks an output that holds the scores which another ranks.
+#: Marks an output that holds the scores which another is decided from.
 _SCORES = "\0"
 
 
 def with_scores(graph: Graph) -> Graph:
-    """The scores behind each output of indices become outputs too."""
-    scores = {
-        _SCORES + name: ranking[0] for name, y in graph.outputs.items() if (ranking := _ranking(graph, y))
-    }
+    """The scores behind each decided output become outputs too."""
+    scores = {_SCORES + name: x for name, y in graph.outputs.items() if (x := scores_of(graph, y))}
     return replace(graph, outputs=graph.outputs | scores) if scores else graph
 
 
@@ -44,10 +43,8 @@ def truths(
             overflowed.append(value)
         return adopt(value, x) if adopt else x
 
-    own = Evaluation(graph, feeds, adjust=watched, taps=set(taps))
-    exact = Evaluation(
-        with_scores(graph), feeds, oracle=True, adjust=ties.adopter() if ties else None, taps=set(taps)
-    )
+    own = Evaluation(scored := with_scores(graph), feeds, adjust=watched, taps=set(taps))
+    exact = Evaluation(scored, feeds, oracle=True, adjust=ties.adopter() if ties else None, taps=set(taps))
     if taken is not None:
         taken |= exact.taken
     inner = {
@@ -71,21 +68,14 @@ def _truths(
 ) -> dict[str, Truth]:
     found = {}
     for name, value in graph.outputs.items():
-        parts, ranking = None, _ranking(graph, value)
+        parts, ranked, key = None, ranking(graph, value), _SCORES + name
         if isinstance(unmoved(value).op, p.Concat):
             with suppress(KeyError):  # Only the oracle knows the sizes that come from data.
                 parts = _parts(value, sizes, itertools.count())
-        found[name] = Truth(
-            exact[name], own[name], parts, exact.get(_SCORES + name), ranking[1] if ranking else 0
-        )
+        scores = Truth(exact[key], own[key]) if key in exact else None
+        rule = ranked[1] if ranked else staircase(value, sizes)
+        found[name] = Truth(exact[name], own[name], parts, scores, rule)
     return found
-
-
-def _ranking(graph: Graph, output: Value) -> tuple[Value, int] | None:
-    while isinstance(output.op, p.Reshape) or output.fn == "cast":
-        output = output.inputs[0]
-    ranking = graph.rankings.get(output)
-    return ranking if ranking and is_float(ranking[0].dtype) else None
 
 
 def _parts(value: Value, sizes: Sizes, numbers: Iterator[int], depth: int = 16) -> Array:
