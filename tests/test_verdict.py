@@ -159,7 +159,8 @@ def test_a_decided_output_is_held_to_the_limit_of_its_scores(name, limit, right,
 def test_a_decided_output_may_be_built_in_fewer_bits(name):
     proto = deciding(name)
     assert verdict_on(proto, run=in_fp16(proto), max_error=FP16_LIMIT).passed
-    assert tk.build(proto, "cpu", "fp16", data=[random_feeds(proto)]).precision_plan.shares == {"fp16": 1}
+    plan = tk.build(proto, "cpu", "fp16", data=[random_feeds(proto)]).precision_plan
+    assert plan.shares == {"fp16": 1} and plan.error > 0
 
 
 def test_a_score_on_the_threshold_is_no_tie():

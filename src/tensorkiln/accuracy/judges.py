@@ -98,9 +98,10 @@ class VerdictJudge:
     def __call__(self, run: Runner, numbers: Sequence[int]) -> Outcome:
         judged = [self._judged(run, self.samples[number]) for number in numbers]
         strains = [float(max((j.strain for j in each), default=0)) for each in judged]
-        return Outcome(
-            max(strains), max((j.error for each in judged for j in each if j.limit), default=0.0), strains
-        )
+        # The error of a decided output is not one that the budget limits, so it is given only for want of another.
+        outputs = [j for each in judged for j in each]
+        errors = [j.error for j in outputs if j.limit] or [j.error for j in outputs]
+        return Outcome(max(strains), max(errors, default=0.0), strains)
 
     def noise(self, run: Runner, numbers: Sequence[int]) -> float:
         """A smooth measure, to which the errors of different layers roughly add up."""

@@ -68,7 +68,7 @@ def _of_file(subject: Subject) -> Blame:
 def _show(blame: Blame, subject: Subject) -> None:
     wrong = [each for each in blame.judged if not each.passed]
     if worst := max(wrong or blame.judged, key=lambda each: each.strain, default=None):
-        state = f"WRONG: {worst.note}" if wrong else "ok"
+        state = f"WRONG: {worst.note}" if wrong else "ok" + f", {worst.note}" * bool(worst.note)
         output.field(
             "outputs",
             output.printable(f"'{worst.name}' has error {worst.error:.2g}, limit {worst.limit:.2g}: {state}"),
