@@ -245,6 +245,53 @@ def test_a_tie_is_with_the_nearer_neighbour(dtype, x, found, is_tie):
     assert y.item() == (found if is_tie else int(x))
 
 
+@pytest.mark.parametrize(
+    ("node", "x", "found", "is_tie"),
+    [
+        ("Floor(n)", 2.99999, 3, True),
+        ("Floor(n)", 3.00001, 2, True),
+        ("Floor(n)", 3.00001, 4, False),
+        ("Floor(n)", 3, 2, False),
+        ("Floor(n)", 3.01, 2, False),
+        ("Ceil(n)", 3.00001, 3, True),
+        ("Ceil(n)", 2.99999, 4, True),
+        ("Cast<to=6>(n)", -3.00001, -2, True),
+        ("Cast<to=6>(n)", -2.99999, -3, True),
+        ("Cast<to=6>(n)", 1e-9, -1, False),
+        ("Greater(n, three)", 2.99999, True, True),
+        ("LessOrEqual(n, three)", 2.99999, False, True),
+        ("Greater(n, three)", 3, True, False),
+        ("Greater(n, three)", 2.99, True, False),
+    ],
+)
+def test_a_tie_at_any_other_step(node, x, found, is_tie):
+    graph = graph_of(
+        model(f"(float[3] x) => (y) {{ n = Neg(x)  d = {node}  y = Cast<to=11>(d) }}", three=3.0)
+    )
+    (value,) = rounded = ties.roundings(graph)
+    adopt = ties.Ties(rounded, {value: [np.full(3, found, value.dtype)]}).adopter()
+    y = Evaluation(graph, {"x": -np.float32([x, 7.5, 7.5])}, oracle=True, adjust=adopt).outputs["y"]
+    assert (y[0] == found) == is_tie
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "g = Greater(a, b)  y = Where(g, a, x)",
+        "m = Mul(a, k)  i = Cast<to=6>(m)  f = Cast<to=1>(i)  y = Sin(f)",
+        "m = Mul(a, k)  f = Floor(m)  y = Sub(m, f)",
+        "g = Greater(a, b)  y = NonZero(g)",
+    ],
+)
+def test_decisions_on_the_way_are_allowed_their_ties(nodes):
+    text = f"(float[4096,64] x) => (y) {{ a = MatMul(x, w)  b = MatMul(x, v)  {nodes} }}"
+    w = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
+    proto = model(text, w=w, v=w + np.roll(w, 1, 0) * np.float32(1e-3), k=4.0)
+    feeds = random_feeds(proto)
+    assert verdict_of(proto, feeds).passed
+    assert not verdict_of(proto, feeds, tamper=lambda y: np.roll(y, 1)).passed
+
+
 def test_a_wrong_rounding_is_no_tie():
     proto = model("(float[64] x) => (y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }", s=1.0)
     graph, feeds = graph_of(proto), {"x": np.arange(64, dtype=np.float32) + np.float32(0.6)}

@@ -26,7 +26,7 @@ _ENOUGH_ELEMENTS = 16
 #: A part with this much of the noise of the whole, element for element, is on the same scale.
 _ALIKE = 0.25
 #: A share of a number that only float64 can tell from none.
-_NOTHING = 1e-12
+NOTHING = 1e-12
 #: How much coarser 16-bit rounding is than 32-bit.
 _COARSER = 2**13
 
@@ -256,7 +256,7 @@ def _with_near_ties(found: Array, truth: Truth, max_error: float | None) -> Trut
             ties, nearest = _a_step_away(found, scores, truth.rule, limit * sizes)
             if max_error is None:
                 # A score that is right on a step is no near tie: the operator says which side it is on.
-                ties &= ~_a_step_away(found, scores, truth.rule, _NOTHING * sizes)[0]
+                ties &= ~_a_step_away(found, scores, truth.rule, NOTHING * sizes)[0]
         oracle, own = (np.where(ties, nearest.astype(x.dtype), x) for x in (truth.oracle, truth.own))
     return replace(truth, oracle=oracle, own=own)
 

@@ -36,15 +36,17 @@ def truths(
     taps: Collection[str] = (),
 ) -> dict[str, Truth]:
     """The branches that the oracle takes are added to `taken`. `ties` holds roundings to adopt where they are close."""
-    adopt, overflowed = ties.adopter() if ties else None, list[Value]()
+    scored, overflowed = with_scores(graph), list[Value]()
+    exact = Evaluation(scored, feeds, oracle=True, adjust=ties.adopter() if ties else None, taps=set(taps))
+    # The evaluator follows the oracle in ties, so that they do not raise the limit.
+    adopt = Ties(ties.roundings, ties.settled).adopter() if ties else None
 
     def watched(value: Value, x: Array) -> Array:
         if value.fn == "cast" and value.dtype == F16 and not overflowed and np.isinf(x).any():
             overflowed.append(value)
         return adopt(value, x) if adopt else x
 
-    own = Evaluation(scored := with_scores(graph), feeds, adjust=watched, taps=set(taps))
-    exact = Evaluation(scored, feeds, oracle=True, adjust=ties.adopter() if ties else None, taps=set(taps))
+    own = Evaluation(scored, feeds, adjust=watched, taps=set(taps))
     if taken is not None:
         taken |= exact.taken
     inner = {
