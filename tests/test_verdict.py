@@ -7,6 +7,7 @@ from cases import CASES
 from support import graph_of, model, random_feeds
 
 import tensorkiln as tk
+from tensorkiln.accuracy.measure import Truth, judge
 from tensorkiln.accuracy.verdict import generated_samples, given_samples, verify
 from tensorkiln.data.generate import generate, sizes_to_check
 from tensorkiln.frontend import registry
@@ -161,6 +162,24 @@ def test_a_decided_output_may_be_built_in_fewer_bits(name):
     assert verdict_on(proto, run=in_fp16(proto), max_error=FP16_LIMIT).passed
     plan = tk.build(proto, "cpu", "fp16", data=[random_feeds(proto)]).precision_plan
     assert plan.shares == {"fp16": 1} and plan.error > 0
+
+
+@pytest.mark.parametrize("node", ["ArgMax<axis=1>(x)", "Greater(x, one)"])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+def test_masked_scores_make_no_ties_of_the_rest(node, mask):
+    proto, data = (
+        model(f"(float[1,5] x) => (y) {{ y = {node} }}", one=1.0),
+        [{"x": np.float32([[2, 0.5, *[mask] * 3]])}],
+    )
+    assert verdict_on(proto, data=data, max_error=FP16_LIMIT).passed
+    assert not verdict_on(proto, lambda y: y.fill(1), data=data, max_error=FP16_LIMIT).passed
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_shape_that_rounding_decides_fails_with_a_message(dtype, count):
+    judged = judge("y", np.ones(count, dtype), Truth(np.ones(2, dtype), np.ones(3, dtype)))
+    assert not judged.passed and f"should be {np.dtype(dtype)}[{5 - count}]" in judged.note
 
 
 def test_a_score_on_the_threshold_is_no_tie():

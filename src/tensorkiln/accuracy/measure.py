@@ -25,6 +25,8 @@ _SHORT_AXIS = 256
 _ENOUGH_ELEMENTS = 16
 #: A part with this much of the noise of the whole, element for element, is on the same scale.
 _ALIKE = 0.25
+#: Models mask with -10,000, or with larger numbers.
+MASK_SIZE = 9e3
 #: A share of a number that only float64 can tell from none.
 NOTHING = 1e-12
 #: How much coarser 16-bit rounding is than 32-bit.
@@ -53,7 +55,7 @@ class Truth:
     @cached_property
     def own_limit(self) -> float:
         """The limit for an engine that computes in the model's own types."""
-        if not is_float(self.own.dtype):
+        if not is_float(self.own.dtype) or self.own.shape != self.oracle.shape:
             return LEAST_LIMIT
         if (error := relative_error(self.own, self.oracle)) == np.inf:
             # Where even the evaluator overflows, the engine is not excused: the model is broken there.
@@ -98,6 +100,11 @@ def _rms(x: Array) -> float:
     return peak * _rms(flat / peak) if 0 < peak < np.inf else peak
 
 
+def usual_size(x: Array) -> float:
+    """The RMS without masks, beside which any two numbers would be nearly equal."""
+    return _rms(x[np.abs(x) < MASK_SIZE])
+
+
 class _Deviation:
     """Of floats from the oracle. `difference` and `reference` are zero where the two agree on NaN or infinity;
     elsewhere those make the difference infinite. `scale` is the reference's RMS, or 1 if that is zero."""
@@ -133,8 +140,10 @@ def relative_error(found: Array, oracle: Array) -> float:
 
 def judge(name: str, found: Array, truth: Truth, max_error: float | None = None) -> Judgement:
     """`max_error` is the limit in lower precision; None means the model's own types."""
-    if (found.dtype, found.shape) != (truth.own.dtype, truth.own.shape):
-        have, want = (f"{x.dtype}{dims.show(x.shape)}" for x in (found, truth.own))
+    # Where a shape comes from data, rounding can give the oracle and the evaluator different ones.
+    shape = truth.own.shape if found.shape == truth.oracle.shape else truth.oracle.shape
+    if (found.dtype, found.shape) != (truth.own.dtype, shape):
+        have, want = f"{found.dtype}{dims.show(found.shape)}", f"{truth.own.dtype}{dims.show(shape)}"
         return Judgement(
             name, np.inf, truth.limit(max_error), False, f"it is {have} and should be {want}", np.inf
         )
@@ -247,7 +256,7 @@ def _with_near_ties(found: Array, truth: Truth, max_error: float | None) -> Trut
     if truth.scores is None or truth.rule is None:
         return None
     scores, limit = truth.scores.oracle, truth.scores.limit(max_error)
-    scale = _rms(scores[np.isfinite(scores)])
+    scale = usual_size(scores)
     with np.errstate(all="ignore"):
         if isinstance(truth.rule, int):
             ties, nearest = _ranked_alike(found, truth.oracle, scores, truth.rule, limit, scale), found

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorkiln.accuracy.measure import ELEMENT_LIMITS, LEAST_LIMIT, NOTHING
+from tensorkiln.accuracy.measure import ELEMENT_LIMITS, LEAST_LIMIT, NOTHING, usual_size
 from tensorkiln.ir.evaluate import Adjust, compute
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.narrow import SMALL_FLOATS
@@ -55,8 +55,7 @@ def _leaning(rounding: Value, operands: Sequence[Array], result: Array) -> Array
     if _is_to_the_nearest(rounding):
         # No rounding loses more than half a step, so only a neighbour can be about twice as far.
         return np.asarray(2 * (x - result.astype(F64)), F32)
-    # The median, because a mask of huge numbers would drown a mean.
-    sizes = np.maximum(np.abs(x), np.median(np.abs(x)) if x.size else 0)
+    sizes = np.maximum(np.abs(x), usual_size(x))
 
     def reach(share: float) -> Array:
         ends = (

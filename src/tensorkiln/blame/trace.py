@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.accuracy.measure import Truth, judge, relative_error
+from tensorkiln.accuracy.measure import MASK_SIZE, Truth, judge, relative_error
 from tensorkiln.blame.observed import Observed, span
 from tensorkiln.blame.pairing import Pairing
 from tensorkiln.errors import Error
@@ -43,10 +43,10 @@ def difference(found: Array, expected: Array) -> float:
         found, sizes = found if found.dtype in (F32, F64) else found.astype(F64), np.abs(expected)
         sample = sizes.flat[:: sizes.size // 256 | 1]
         usual = np.quantile(sample[sample > 0], 0.1) if (sample > 0).any() else 1.0
-        if not (peak := sizes.max()) < max(1e4 * usual, 9e3):
+        if not (peak := sizes.max()) < max(1e4 * usual, MASK_SIZE):
             # A mask of huge numbers that both have would drown the rest.
             counts = np.isfinite(sizes) & (
-                (sizes < max(1e4 * usual, 9e3)) | ~(np.abs(found - expected) < 1e-3 * sizes)
+                (sizes < max(1e4 * usual, MASK_SIZE)) | ~(np.abs(found - expected) < 1e-3 * sizes)
             )
             if (sizes[counts] > 0).any() or not np.isfinite(peak):
                 found, expected = found[counts], expected[counts]
