@@ -6,6 +6,9 @@ from tensorkiln.cli.main import main
 from tensorkiln.runtime import gpu
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The hub's client hands its timeouts to epoll, which overflows at 25 days. A longer one means no more than a day does.
+for variable in {"HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"} & os.environ.keys():
+    os.environ[variable] = str(min(int(os.environ[variable]), 24 * 3600))
 
 
 @pytest.fixture(scope="session", autouse=True)
