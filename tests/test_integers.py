@@ -224,6 +224,13 @@ def test_ties_in_narrow_types_are_allowed_for(dtype, scale):
     assert verdict.passed and "agrees" in verdict.witness and verdict.outputs["x4"].limit == 1e-5
 
 
+def oracle_given(graph, x, found):
+    """Its output, if a runner `found` this in every element of the graph's one rounding."""
+    (value,) = rounded = ties.roundings(graph)
+    adopt = ties.Ties(rounded, {value: [np.full(x.shape, found, value.dtype)]}).adopter()
+    return Evaluation(graph, {"x": x}, oracle=True, adjust=adopt).outputs["y"]
+
+
 @pytest.mark.parametrize(
     ("dtype", "x", "found", "is_tie"),
     [
@@ -239,10 +246,7 @@ def test_ties_in_narrow_types_are_allowed_for(dtype, scale):
 def test_a_tie_is_with_the_nearer_neighbour(dtype, x, found, is_tie):
     text = "(float[1] x) => (y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }"
     graph = graph_of(model(text, 21, s=1.0, z=np.zeros((), dtype)))
-    (value,) = rounded = ties.roundings(graph)
-    adopt = ties.Ties(rounded, {value: [np.array([found], dtype)]}).adopter()
-    y = Evaluation(graph, {"x": np.float32([x])}, oracle=True, adjust=adopt).outputs["y"]
-    assert y.item() == (found if is_tie else int(x))
+    assert oracle_given(graph, np.float32([x]), found).item() == (found if is_tie else int(x))
 
 
 @pytest.mark.parametrize(
@@ -268,9 +272,7 @@ def test_a_tie_at_any_other_step(node, x, found, is_tie):
     graph = graph_of(
         model(f"(float[3] x) => (y) {{ n = Neg(x)  d = {node}  y = Cast<to=11>(d) }}", three=3.0)
     )
-    (value,) = rounded = ties.roundings(graph)
-    adopt = ties.Ties(rounded, {value: [np.full(3, found, value.dtype)]}).adopter()
-    y = Evaluation(graph, {"x": -np.float32([x, 7.5, 7.5])}, oracle=True, adjust=adopt).outputs["y"]
+    y = oracle_given(graph, -np.float32([x, 7.5, 7.5]), found)
     assert (y[0] == found) == is_tie
 
 

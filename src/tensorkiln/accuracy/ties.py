@@ -64,8 +64,10 @@ def _leaning(rounding: Value, operands: Sequence[Array], result: Array) -> Array
         )
         return np.asarray(sum(end.astype(F64) - result for end in ends), F32)
 
+    if operands[0].dtype != F64:
+        return reach(_CLOSE)
     # Where the oracle's number is right on the step, the operator says which side it is on.
-    return np.where((operands[0].dtype == F64) & (reach(NOTHING) != 0), 0, reach(_CLOSE))
+    return np.where(reach(NOTHING) != 0, 0, reach(_CLOSE))
 
 
 @dataclass

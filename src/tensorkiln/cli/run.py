@@ -20,7 +20,7 @@ from tensorkiln.cli.names import matches
 from tensorkiln.cli.subject import Subject
 from tensorkiln.cli.timing import time_calls
 from tensorkiln.data import polygraphy
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.types import Array, is_any_float
 
 TIMED_SECONDS = 0.5
 _ENGINE, _WITNESS = "tensorkiln", "onnxrt"
@@ -118,7 +118,7 @@ def _validate(subject: Subject, runners: Mapping[str, Runner]) -> bool:
     for feeds in subject.inputs.to_check():
         for runner, run in runners.items():
             for name, y in run(feeds).items():
-                if "float" in y.dtype.name and not np.isfinite(y).all():
+                if is_any_float(y.dtype) and not np.isfinite(y).all():
                     faults[f"'{name}' of {runner} has {'NaN' if np.isnan(y).any() else 'infinity'}"] = None
     output.field("validated", output.some(list(faults)) or "no NaN and no infinity")
     return not faults

@@ -8,7 +8,7 @@ from tensorkiln.errors import Error
 from tensorkiln.ir import dims, sizing
 from tensorkiln.ir.dims import Sizes, Symbol
 from tensorkiln.ir.signature import Signature, TensorSpec
-from tensorkiln.ir.types import BOOL, Array, limits
+from tensorkiln.ir.types import BOOL, Array, is_any_float, limits
 
 
 def typical_sizes(signature: Signature) -> dict[str, int]:
@@ -70,7 +70,7 @@ def generate(signature: Signature, sizes: Sizes, seed: int = 0, positive: bool =
 
 def _values(spec: TensorSpec, sizes: Sizes, rng: np.random.Generator, positive: bool) -> Array:
     shape = dims.resolve_shape(spec.shape, sizes)
-    if "float" in spec.dtype.name:
+    if is_any_float(spec.dtype):
         return rng.random(shape) if positive else rng.standard_normal(shape)
     if spec.dtype != BOOL and (spec.table is not None or spec.dtype.itemsize == 1):
         low, high = map(int, limits(spec.dtype))

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.errors import Error
 from tensorkiln.files import PathLike, read_bytes, replacing
 from tensorkiln.ir import dims
-from tensorkiln.ir.types import BOOL, Array, DType, conversion_advice
+from tensorkiln.ir.types import BOOL, Array, DType, conversion_advice, is_any_float
 
 _TYPE_NAMES = {
     "float32": "Float",
@@ -29,7 +29,7 @@ def read(path: PathLike, name: str, shape: tuple[int, ...], dtype: DType) -> Arr
     if content.startswith(b"\x93NUMPY"):
         advice = "It is an .npy file, which has a header. Write the array with its tofile method."
     elif count and len(content) in (count, 2 * count, 4 * count, 8 * count):
-        kind = "float" if "float" in dtype.name else "int"
+        kind = "float" if is_any_float(dtype) else "int"
         advice = f"It looks like {kind}{8 * len(content) // count}. {conversion_advice(dtype)}"
     else:
         advice = "Check the shape, and write the array with its tofile method."

@@ -33,7 +33,7 @@ def _converted(given: Any, spec: TensorSpec) -> Array:
         raise Error(f"input '{spec.name}' is not rectangular") from error
     if array.dtype == spec.dtype:
         return array
-    is_float = "float" in spec.dtype.name
+    is_float = types.is_any_float(spec.dtype)
     if array.dtype.kind not in ("f" if is_float else "biu") and (array.size or array.dtype.kind != "f"):
         raise Error(f"input '{spec.name}' has type {array.dtype}, but the model takes {spec.dtype}")
     with np.errstate(all="ignore"):

@@ -18,7 +18,7 @@ from tensorkiln.inference.cluster import keep_replica_to_loopback
 from tensorkiln.inference.predictor import Predictor
 from tensorkiln.inference.records import Record, Result, storable
 from tensorkiln.ir.signature import TensorSpec, check_names
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.types import Array, is_any_float
 
 
 class _Refusal(Exception):
@@ -42,7 +42,7 @@ def _array(value: object, spec: TensorSpec) -> Array:
         array = np.array(value)
     except ValueError as error:
         raise Error(f"input '{spec.name}' is not rectangular") from error
-    return array.astype(np.float64) if array.dtype.kind in "iu" and "float" in spec.dtype.name else array
+    return array.astype(np.float64) if array.dtype.kind in "iu" and is_any_float(spec.dtype) else array
 
 
 def _leaves_are_numbers(value: object) -> bool:

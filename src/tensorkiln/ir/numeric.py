@@ -10,7 +10,7 @@ from tensorkiln.ir import dims, expr
 from tensorkiln.ir.dims import Atom, Axis, Dim, Sizes, Symbol
 from tensorkiln.ir.expr import Expr, Lookup, Speller
 from tensorkiln.ir.scalar import COMBINERS, LIBRARY
-from tensorkiln.ir.types import F32, F64, I32, Array, DType, identity_of, is_float, is_plain
+from tensorkiln.ir.types import F32, F64, I32, Array, DType, identity_of, is_any_float, is_float, is_plain
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -18,7 +18,7 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 def _widened(narrow: DType) -> DType:
-    return F32 if "float" in narrow.name else I32
+    return F32 if is_any_float(narrow) else I32
 
 
 def _cast(x: Array, dtype: DType) -> Any:

@@ -51,6 +51,11 @@ def is_float(dtype: DType) -> bool:
     return dtype in _PLAIN_FLOATS or dtype.type.__name__ == "bfloat16"
 
 
+def is_any_float(dtype: DType) -> bool:
+    """The small ones too."""
+    return "float" in dtype.name
+
+
 def is_signed(dtype: DType) -> bool:
     return dtype.kind == "i"
 
@@ -78,7 +83,7 @@ def limits(dtype: DType) -> tuple[Number, Number]:
     """The lowest and the highest finite value."""
     import ml_dtypes
 
-    if "float" in dtype.name:
+    if is_any_float(dtype):
         return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
     return (
         (False, True) if dtype == BOOL else (int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max))
