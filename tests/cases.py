@@ -75,6 +75,19 @@ CASES = {
         ),
         [{"N": 2, "H": 7, "W": 6}, {"N": 1, "H": 1, "W": 13}],
     ),
+    "statistics_of_weights_and_of_the_batch": Case(
+        model(
+            """(float[N,8,H,5] x) => (y, mean, var) {
+                rows = Constant<value_ints=[1,16,-1]>() shape = Shape(w) flat = Reshape(w, rows)
+                s, m, v = BatchNormalization<training_mode=1>(flat, gain, bias, m0, v0) k = Reshape(s, shape)
+                c = Conv<pads=[1,1,1,1]>(x, k)
+                y, mean, var = BatchNormalization<training_mode=1, momentum=0.7>(c, gain, bias, m1, v1)
+            }""",
+            w=(16, 8, 3, 3),
+            **dict.fromkeys(["gain", "bias", "m0", "v0", "m1", "v1"], (16,)),
+        ),
+        [{"N": 3, "H": 4}, {"N": 1, "H": 1}],
+    ),
     "squeeze_excite_and_concat": Case(
         model(
             """(float[1,16,6,5] x) => (y) {

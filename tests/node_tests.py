@@ -34,7 +34,6 @@ def cases():
         for case in every
         if all(map(_is_numeric, [*case.model.graph.input, *case.model.graph.output]))
         and not case.name.startswith(_TRAINING_OR_RANDOM)
-        and "training_mode" not in case.name
     }
 
 

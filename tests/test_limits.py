@@ -103,9 +103,9 @@ def test_functions_that_recurse_or_explode():
         ("(float[1] x) => (y) { y = ai.onnx.ml.Binarizer(x) }", 18, "classical machine learning"),
         ("(float[1] x) => (y) { y = ai.onnx.preview.training.Gradient(x) }", 18, "for training"),
         (
-            "(float[1,1] x, float[1] v) => (y) { y = BatchNormalization<training_mode=1>(x, v, v, v, v) }",
-            18,
-            "training",
+            "(float[1,1] x, float[1] v) => (y) { y, a, b, c, d = BatchNormalization(x, v, v, v, v) }",
+            9,
+            "optional output 'a'",
         ),
         ("(seq(float[1]) x) => (y) { y = SequenceLength(x) }", 18, "input 'x'"),
         ("(float[1] x) => (y) { y = Add(x, x) }", 6, "opset 6"),

@@ -14,7 +14,6 @@ MARK = "<!-- The rest is written by tools/operator_page.py. -->\n"
 
 _RANDOM = "Not the numbers of other runtimes. With `seed`, the same in every run"
 LIMITS = {
-    "BatchNormalization": "No training mode",
     "Cast": "No strings. A float that an integer type cannot hold saturates",
     "Constant": "No strings or sparse tensors",
     "Conv": "The weights' shape must be static",

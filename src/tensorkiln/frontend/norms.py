@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.frontend.context import Context, Unsupported, element_type
+from tensorkiln.frontend.context import Context, element_type
 from tensorkiln.frontend.registry import lowers
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Value
@@ -10,6 +10,11 @@ from tensorkiln.ir.graph import Value
 
 def _norm(g: Context, x: Value, axes: Sequence[int], epsilon: float) -> Value:
     return g.add(p.Norm(tuple(axes), epsilon), [x], x.dtype, x.shape)
+
+
+def _moments(g: Context, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    mean = g.mean(x, axes)
+    return mean, g.mean((x - mean) * (x - mean), axes)
 
 
 def _per_channel(g: Context, vector: Value, x: Value) -> Value:
@@ -34,9 +39,8 @@ def layer_norm(
 ) -> tuple[Value, Value, Value]:
     axes, wide = range(g.axis(axis, x.rank), x.rank), _stashed(x, stash_type)
     y = _norm(g, wide, axes, epsilon).cast(x.dtype) * scale
-    mean = g.mean(wide, axes)
-    inverse_deviation = 1 / (g.mean((wide - mean) * (wide - mean), axes) + epsilon).apply("sqrt")
-    return y if bias is None else y + bias, mean, inverse_deviation
+    mean, variance = _moments(g, wide, axes)
+    return y if bias is None else y + bias, mean, 1 / (variance + epsilon).apply("sqrt")
 
 
 @lowers("RMSNormalization")
@@ -66,11 +70,19 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
-    if training_mode:
-        raise Unsupported("training mode is not supported")
-    # Before opset 9, spatial=0 gives each element of a sample its own statistics.
-    scale, bias, mean, variance = (
-        _per_channel(g, v, x) if spatial and x.rank > 1 else v for v in (scale, bias, mean, variance)
+) -> Value | tuple[Value, Value, Value]:
+    def spread(vector: Value) -> Value:
+        # Before opset 9, spatial=0 gives each element of a sample its own statistics.
+        return _per_channel(g, vector, x) if spatial and x.rank > 1 else vector
+
+    if not training_mode:
+        return (x - spread(mean)) * (spread(scale) / (spread(variance) + epsilon).apply("sqrt")) + spread(
+            bias
+        )
+    # Inference meets this too: it is how PyTorch exports the standardised weights of NFNet and BiT.
+    axes = [axis for axis in range(x.rank) if axis != 1]
+    new_mean, new_variance = (
+        old * momentum + g.reshape(seen, old.shape).cast(old.dtype) * (1 - momentum)
+        for old, seen in zip((mean, variance), _moments(g, x, axes))
     )
-    return (x - mean) * (scale / (variance + epsilon).apply("sqrt")) + bias
+    return _norm(g, x, axes, epsilon) * spread(scale) + spread(bias), new_mean, new_variance
