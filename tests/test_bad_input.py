@@ -153,8 +153,11 @@ def test_an_index_out_of_range(target, index):
 
 
 @pytest.mark.skipif(gpu.is_present(), reason="needs a machine with no GPU")
-def test_cuda_with_no_gpu(refusal):
-    assert "no NVIDIA GPU" in refusal("run", "good.onnx", "--target", "cuda")
+@pytest.mark.parametrize("target", ["cuda", "cuda:sm_87"])
+@pytest.mark.parametrize("words", ["run", "debug blame --fp16", "debug precision --fp16"])
+def test_cuda_with_no_gpu(refusal, target, words):
+    message = refusal(*words.split(), "good.onnx", "--target", target)
+    assert "no NVIDIA GPU" in message and "inputs" not in message
 
 
 def test_cuda_without_the_extra(refusal, monkeypatch, caplog):

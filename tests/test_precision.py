@@ -186,6 +186,27 @@ def test_only_the_sensitive_layers_move_up(target, precision):
     assert error_of(engine, proto, random_feeds(proto, N=32)) < engine.precision_plan.max_error
 
 
+@pytest.mark.parametrize(
+    ("target", "precision"),
+    [("cuda:sm_87", "int8"), ("cuda:sm_89", "fp8"), ("cuda:sm_87", "tf32"), ("cpu:neondot", "int8")],
+)
+def test_the_budget_is_held_for_hardware_that_is_absent(target, precision):
+    proto, budget = cancelling(), {"fp8": 0.1, "int8": 0.05, "tf32": 0.003}[precision]
+    options = {"data": samples(proto), "layer_precisions": {"exact": "fp32"}, "max_error": budget}
+    engine = tk.build(proto, target, precision, **options)
+    found = layers_of(engine)
+    assert engine.target == target and budget / 20 < engine.precision_plan.error < budget
+    assert found["fragile"] != precision and (found["sturdy"], found["last"]) == (precision, precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_the_cpu_finds_the_error_that_an_absent_gpu_would_make(precision):
+    data = samples(CNN, 1)
+    plan = tk.build(CNN, "cuda:sm_87", precision, data=data, max_error=1).precision_plan
+    assert plan.error == pytest.approx(error_of(interpreted(CNN, plan), CNN, data[0]), rel=0.1)
+
+
 @pytest.mark.parametrize("budget", [0.01, 1e-4, 0])
 def test_any_budget_holds(budget):
     engine = tk.build(CNN, "cpu", "int8", data=samples(CNN), max_error=budget)

@@ -1,7 +1,9 @@
 """The pipeline from an imported graph to a program."""
 
+import copy
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
+from typing import Self
 
 from tensorkiln.ir.builder import collector_paused
 from tensorkiln.ir.evaluate import evaluate_values
@@ -43,6 +45,12 @@ class Compiler:
                 self.graphs.append(optimise(plain, kind_of))
             results = ((False, plain.outputs), (True, plain.taps))
             self._types.append({(kind, n): y.dtype for kind, named in results for n, y in named.items()})
+
+    def using(self, tuner: Tuner) -> Self:
+        """The same graphs, for another target."""
+        other = copy.copy(self)
+        other.tuner = tuner
+        return other
 
     def program(self, graphs: Sequence[Graph], thorough: bool = True) -> Program:
         """Unless it is `thorough`, no tactics are timed."""

@@ -13,6 +13,7 @@ from tensorkiln.accuracy.judges import Runner
 from tensorkiln.accuracy.sensitivity import Levels, Table
 from tensorkiln.accuracy.truth import with_scores
 from tensorkiln.compiler import Compiler
+from tensorkiln.config import Tuning
 from tensorkiln.data.generate import generate, typical_sizes
 from tensorkiln.ir.dims import Sizes
 from tensorkiln.ir.graph import Graph, Value, nodes_of
@@ -24,6 +25,7 @@ from tensorkiln.precision_plan import Setting
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.executor import Context
 from tensorkiln.runtime.plan import Program, Step
+from tensorkiln.targets.choice import choose_target
 from tensorkiln.tuning.contest import Tuner
 
 #: Roughly what each 8-bit scheme costs; and of that, what lies outside its products.
@@ -33,10 +35,15 @@ _PROFILE_RUNS = 5
 
 
 class Variants:
-    """`options` must be filled, with a list for each of `layers`, before an engine is asked for."""
+    """`options` must be filled, with a list for each of `layers`, before an engine is asked for.
 
-    def __init__(self, graph: Graph, tuner: Tuner, pins: Mapping[str, Setting], refittable: bool) -> None:
-        self._refittable = refittable
+    If it `stands_in`, this machine's CPU runs what has to be run. A form rounds alike on every target.
+    """
+
+    def __init__(
+        self, graph: Graph, tuner: Tuner, pins: Mapping[str, Setting], refittable: bool, stands_in: bool
+    ) -> None:
+        self._refittable, self.stands_in = refittable, stands_in
         self._graph, self._tuner, self._pins = graph, tuner, dict(pins)
         self.main = self._compiler(graph)
         self.layers = find_layers(self.main.graphs)
@@ -52,10 +59,17 @@ class Variants:
         return Compiler(graph, self._tuner, pinned_type, taps)
 
     @cached_property
+    def _local_tuner(self) -> Tuner:
+        return Tuner(choose_target("cpu"), self._tuner.progress, tuning=Tuning(0))
+
+    def _runnable(self, compiler: Compiler) -> Compiler:
+        return compiler.using(self._local_tuner) if self.stands_in else compiler
+
+    @cached_property
     def scored(self) -> Compiler:
         """For the graph that also returns the scores behind its decisions."""
         graph = with_scores(self._graph)
-        return self.main if graph is self._graph else self._compiler(graph)
+        return self._runnable(self.main if graph is self._graph else self._compiler(graph))
 
     @property
     def types(self) -> list[list[str]]:
@@ -73,6 +87,9 @@ class Variants:
         if not self._latest or self._latest[0] != levels:
             self._latest = levels, self.main.program(self._narrowed(self.main, self.layers, levels))
         return self._latest[1]
+
+    def stand_in(self, levels: Levels) -> Program:
+        return self._runnable(self.main).program(self._narrowed(self.main, self.layers, levels))
 
     def _narrowed(self, compiler: Compiler, layers: Sequence[Layer], levels: Levels) -> list[Graph]:
         """`layers` are those of this compiler, which are ours under other values."""

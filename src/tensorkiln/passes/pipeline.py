@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 from tensorkiln.config import Abilities
 from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.narrow import FP8
 from tensorkiln.passes import composites, demand, integers, layout, simplify, sorting, storage, weights
 from tensorkiln.passes.rewriter import rewrite
 
@@ -11,7 +12,7 @@ from tensorkiln.passes.rewriter import rewrite
 def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product: None) -> Graph:
     """An equal graph, the same for every target, with only plain types. Products of two kinds are not merged."""
     assert not graph.steps, "the passes take one straight run at a time"
-    graph = rewrite(storage.as_plain_types(graph), *simplify.RULES, sorting.expand_top_k)
+    graph = rewrite(storage.in_known_types(graph), *simplify.RULES, sorting.expand_top_k)
     graph = rewrite(graph, *simplify.RULES, *composites.RECOGNISE)
     graph = layout.choose_layouts(graph)
     graph = rewrite(graph, *simplify.RULES, *weights.FOLD, integers.multiply_before_dequantising)
@@ -20,6 +21,7 @@ def optimise(graph: Graph, kind_of: Callable[[Value], Hashable] = lambda product
 
 def specialise(graph: Graph, target: Abilities) -> Graph:
     """An equal graph that is ready to be scheduled: it has no `Softmax` or `Norm`."""
+    graph = storage.in_known_types(graph, lambda dtype: dtype != FP8 or "fp8" in target.speeds)
     rules = (integers.multiply_bytes(target.bytes), layout.pad_thin_inputs(target.channel_alignment))
     return rewrite(
         graph, *simplify.RULES, *composites.EXPAND, *rules, layout.pool_axis_by_axis, layout.roll_as_a_view

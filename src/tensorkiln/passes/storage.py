@@ -1,8 +1,10 @@
 """Bfloat16 and the 8-, 6-, 4- and 2-bit types become unsigned integers that hold their bits.
 
-Values of these types are only moved and cast, so writing the casts out is all that it takes, and no target
-needs to know them.
+Values of these types are only moved, cast and multiplied in FP32, so writing the casts out is all that it takes, and
+no target needs to know them.
 """
+
+from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +18,7 @@ from tensorkiln.passes.rewriter import Rewriter
 
 
 def _holder(dtype: DType) -> DType:
-    return dtype if is_plain(dtype) else np.dtype(f"u{dtype.itemsize}")
+    return np.dtype(f"u{dtype.itemsize}")
 
 
 def _bits(numbers: object, dtype: DType) -> Array:
@@ -64,12 +66,18 @@ def _encoded(x: Value, dtype: DType) -> Value:
 
 
 class _Unwrapper(Rewriter):
+    def __init__(self, is_known: Callable[[DType], bool]) -> None:
+        super().__init__([])
+        self._is_known = is_known
+
     def rebuild(self, old: Value, inputs: list[Value]) -> Value:
-        op, dtype, holder = old.op, old.dtype, _holder(old.dtype)
+        op, dtype = old.op, old.dtype
+        holder = dtype if self._is_known(dtype) else _holder(dtype)
+        if old.fn == "cast" or isinstance(op, p.Product):
+            types = (x.dtype for x in old.inputs)
+            inputs = [x if self._is_known(t) else _decoded(self, x, t) for x, t in zip(inputs, types)]
         if old.fn == "cast":
-            source = old.inputs[0].dtype
-            x = inputs[0] if is_plain(source) else _decoded(self, inputs[0], source)
-            return (x if is_plain(dtype) else _encoded(x, dtype)).cast(holder)
+            return (inputs[0] if holder == dtype else _encoded(inputs[0], dtype)).cast(holder)
         if old.fn == "bitcast":
             return inputs[0].bitcast(holder)
         if holder != dtype:
@@ -85,6 +93,6 @@ class _Unwrapper(Rewriter):
         return self.add(op, inputs, holder, old.shape)
 
 
-def as_plain_types(graph: Graph) -> Graph:
-    is_done = all(is_plain(value.dtype) for value in (*graph.values, *graph.asides))
-    return graph if is_done else _Unwrapper([]).run(graph)
+def in_known_types(graph: Graph, is_known: Callable[[DType], bool] = is_plain) -> Graph:
+    is_done = all(is_known(value.dtype) for value in (*graph.values, *graph.asides))
+    return graph if is_done else _Unwrapper(is_known).run(graph)

@@ -66,7 +66,7 @@ def current() -> Device:
     if not gpu.is_present():
         raise Error(
             "no NVIDIA GPU was found\n"
-            "Use --target cpu, or name an architecture, as in cuda:sm_90, to build for another machine."
+            "Use --target cpu. For a named architecture, such as cuda:sm_90, you can build an engine but not run it."
         )
     try:
         call(driver.cuInit, 0)
