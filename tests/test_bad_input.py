@@ -1,6 +1,7 @@
 """Each kind of bad input gets a few lines that name the cause, exit code 1, and no traceback."""
 
 import importlib.util
+import platform
 import shutil
 
 import numpy as np
@@ -153,11 +154,16 @@ def test_an_index_out_of_range(target, index):
 
 
 @pytest.mark.skipif(gpu.is_present(), reason="needs a machine with no GPU")
-@pytest.mark.parametrize("target", ["cuda", "cuda:sm_87"])
-@pytest.mark.parametrize("words", ["run", "debug blame --fp16", "debug precision --fp16"])
-def test_cuda_with_no_gpu(refusal, target, words):
-    message = refusal(*words.split(), "good.onnx", "--target", target)
-    assert "no NVIDIA GPU" in message and "inputs" not in message
+def test_cuda_with_no_gpu(refusal):
+    assert "no NVIDIA GPU" in refusal("run", "good.onnx", "--target", "cuda")
+
+
+@pytest.mark.parametrize(
+    "target", ["cuda:sm_87", "cpu:avx2" if platform.machine() == "aarch64" else "cpu:neon"]
+)
+@pytest.mark.parametrize("words", ["run", "debug blame", "debug precision", "debug reduce -o small.onnx"])
+def test_absent_hardware_is_no_fault_of_the_model_or_its_inputs(refusal, target, words):
+    assert f"is not a {target}" in refusal(*words.split(), "good.onnx", "--target", target)
 
 
 def test_cuda_without_the_extra(refusal, monkeypatch, caplog):

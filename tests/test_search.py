@@ -161,7 +161,7 @@ REDUCE = ("debug", "reduce", "long.onnx", "--target", "cpu", "-o", "small.onnx")
 def test_reduce_by_our_verdict(command):
     chain("MatMul(x{0}, huge)")
     flags = ["--layer-precisions", "*:fp16", "--max-error", "0.005"]
-    command(*REDUCE, *flags)
+    assert "failure   a wrong answer" in command(*REDUCE, *flags)
     onnx.checker.check_model(small := onnx.load("small.onnx"))
     assert len(small.graph.node) <= 3 and "matmul296" in [node.name for node in small.graph.node]
     assert "FAILED" in command(

@@ -79,13 +79,11 @@ class Build:
     ) -> None:
         self.graph, self.config, self._progress = graph, config, progress or _silently
         self.taps = graph.outline.select(config.taps, graph.inputs)
-        # A strategy times and checks real engines, so nothing can stand in for its hardware.
-        stands_in = not target.device and not strategy
-        measures_time = "auto" in config.permitted and not stands_in
+        measures_time = "auto" in config.permitted and target.device is not None
         self._strategy = strategy or Strategy(config.metric, measures_time=measures_time)
         self._tuner, self._pins = Tuner(target, self._progress, tactics, config.tuning), self._read_pins()
         self.permitted = config.usable_types(target.name, target.abilities, data is not None or may_invent)
-        self.variants = variants = Variants(graph, self._tuner, self._pins, config.refittable, stands_in)
+        self.variants = variants = Variants(graph, self._tuner, self._pins, config.refittable)
 
         self.calibration = config.plan.calibration if config.plan else None
         self._samples = Reservoir(_KEPT_FOR_A_METRIC if self._strategy.metric else _KEPT_SAMPLES)
@@ -279,10 +277,10 @@ class Build:
     def _engine_at(self, levels: Levels) -> Engine:
         if not self._tried or self._tried[0] != levels:
             self._tried = None  # Its memory is freed first.
-            if self.variants.stands_in:
-                self._tried = levels, Engine(self.variants.stand_in(levels))
-            else:
+            if self._tuner.device:
                 self._tried = levels, self._engine(levels, self.plan_for(levels))
+            else:
+                self._tried = levels, Engine(self.variants.stand_in(levels))
         return self._tried[1]
 
     def tapped(self, names: Collection[str]) -> Engine:

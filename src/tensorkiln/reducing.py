@@ -25,12 +25,12 @@ class SameFailure:
         self._config = replace(
             config, profiles=(), io_types=(), plan=None, calibration_cache=None, max_error=1e30
         )
-        self._target, self._first = target, ""
+        self._target, self.first = target, ""
 
     def __call__(self, part: Reduced) -> bool:
         found = self._symptom(part)
-        self._first = self._first or found
-        return bool(found) and found == self._first
+        self.first = self.first or found
+        return bool(found) and found == self.first
 
     def _symptom(self, part: Reduced) -> str:
         names = list(map(name_of, part.proto.graph.node))
@@ -48,4 +48,4 @@ class SameFailure:
         except Error as error:
             return str(error)
         is_finite = all(each.error < math.inf for each in verdict.outputs.values())
-        return "" if verdict.passed else "wrong" if is_finite else "not finite"
+        return "" if verdict.passed else "a wrong answer" if is_finite else "an answer that is not finite"

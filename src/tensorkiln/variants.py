@@ -37,13 +37,11 @@ _PROFILE_RUNS = 5
 class Variants:
     """`options` must be filled, with a list for each of `layers`, before an engine is asked for.
 
-    If it `stands_in`, this machine's CPU runs what has to be run. A form rounds alike on every target.
+    For hardware that is absent, this machine's CPU runs what has to be run: a form rounds alike on every target.
     """
 
-    def __init__(
-        self, graph: Graph, tuner: Tuner, pins: Mapping[str, Setting], refittable: bool, stands_in: bool
-    ) -> None:
-        self._refittable, self.stands_in = refittable, stands_in
+    def __init__(self, graph: Graph, tuner: Tuner, pins: Mapping[str, Setting], refittable: bool) -> None:
+        self._refittable = refittable
         self._graph, self._tuner, self._pins = graph, tuner, dict(pins)
         self.main = self._compiler(graph)
         self.layers = find_layers(self.main.graphs)
@@ -63,7 +61,7 @@ class Variants:
         return Tuner(choose_target("cpu"), self._tuner.progress, tuning=Tuning(0))
 
     def _runnable(self, compiler: Compiler) -> Compiler:
-        return compiler.using(self._local_tuner) if self.stands_in else compiler
+        return compiler if self._tuner.device else compiler.using(self._local_tuner)
 
     @cached_property
     def scored(self) -> Compiler:

@@ -34,6 +34,7 @@ def execute(args: Namespace) -> int:
         )
         blame = _of_file(subject)
     else:
+        subject.require_the_hardware()
         against = (args.against, import_model(read_model(args.against))) if args.against else None
         build = subject.build
         blame = blaming.blame_engine(build, subject.inputs.to_check(), against)

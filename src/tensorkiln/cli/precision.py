@@ -56,6 +56,7 @@ def execute(args: Namespace) -> int:
     args.save_precision_plan = None
     subject = Subject(args)
     subject.require_a_model()
+    subject.require_the_hardware()
     if args.precision and set(args.types) == {type_named(args.precision)}:
         flags = " ".join(f"--{name}" for name in args.types)
         raise Error(

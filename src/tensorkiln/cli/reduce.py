@@ -32,6 +32,8 @@ def execute(args: Namespace) -> int:
     if args.check:
         building.note_nothing_is_built(args, "the check does the building")
         unused.note(args, "the check does the building", "--target --max-error")
+    else:
+        subject.require_the_hardware()
     kept = "--strip-plan --save-precision-plan --save-timing-cache --calibration-cache --tensor-dtypes"
     unused.note(args, "each part is built from its own nodes and inputs, and then dropped", kept)
     model = subject.model.parsed()
@@ -55,6 +57,8 @@ def execute(args: Namespace) -> int:
                 "the model does not fail, so there is nothing to reduce\nCheck the inputs and the flags."
             )
     subject.inputs.show()
+    if isinstance(fails, SameFailure):
+        output.field("failure", fails.first.splitlines()[0])
     names = [f"{name_of(node)} ({node.op_type})" for node in smallest.proto.graph.node]
     output.field("reduced", f"from {len(reduction.nodes)} nodes to {smallest.size}: {output.some(names)}")
     for path, part in ((args.output, smallest), (args.min_good, reduction.part(reduction.largest_passing))):

@@ -50,8 +50,8 @@ def execute(args: Namespace) -> int:
 
     runners: dict[str, Runner] = {}
     if with_engine:
+        subject.require_the_hardware()
         engine = subject.build.tapped(taps) if taps else subject.engine
-        engine.version.prepared()  # If it cannot run here, the inputs are not to blame.
         runners[_ENGINE] = _without(args.trt_exclude_outputs, engine.run)
         if aside := [name for name, is_formed in engine.taps.items() if not is_formed]:
             output.field("taps", f"{len(engine.taps)}, of which {len(aside)} are computed on the side")

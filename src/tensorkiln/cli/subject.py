@@ -72,6 +72,14 @@ class Subject:
         if self.has_engine:
             raise Error(f"{self.args.model} is an engine, and this command needs the ONNX model")
 
+    def require_the_hardware(self) -> None:
+        """A saved engine has said so already, when it was opened."""
+        if not self.has_engine and not self.target.device:
+            raise Error(
+                f"this machine is not a {self.target.name}, and this command has to run the engine\n"
+                "Run it on such a machine, or leave out the target. `tensorkiln build` takes any target."
+            )
+
     @cached_property
     def _rebuilt(self) -> tuple[Model, Build]:
         assert self.saved is not None
