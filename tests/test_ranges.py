@@ -35,6 +35,12 @@ def test_a_spelled_out_norm_keeps_its_squares_and_its_epsilon(target, scale):
     assert not engine.program.plan.segments[0].alarms, "a norm bounds its result, so nothing needs watching"
 
 
+@pytest.mark.parametrize(("terms", "expected"), [(2, "fp16"), (20, "fp32")])
+def test_a_sum_over_a_few_branches_is_no_risk(terms, expected):
+    text = f"(float[8,{terms},16] x) => (y) {{ s = ReduceSum<keepdims=0>(x, axes) [last] y = MatMul(s, w) }}"
+    assert layers_of(tk.build(model(text, axes=[1], w=(16, 16)), "cpu", "fp16")) == {"last": expected}
+
+
 TWO = "(float[8,32] x) => (y) { [first] a = MatMul(x, v) r = Relu(a) [second] b = MatMul(r, w) y = Tanh(b) }"
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tensorkiln.config import EIGHT_BITS, Abilities
 from tensorkiln.errors import Error
+from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Value, groups_of, nodes_of, unmoved
 from tensorkiln.ir.types import LARGEST_FP16, OWN_TYPE, PRECISIONS, SMALLEST_FP16
@@ -24,6 +25,8 @@ from tensorkiln.precision_plan import SCHEMES, Calibration, Seen, Setting
 
 #: How far above its measured peak, and above its guessed scale, a tensor must still fit.
 _ABOVE_PEAK, _ABOVE_SCALE = 2, 8
+#: A sum of no more terms than this, as over a block's branches, is as safe as an Add.
+_FEW_TERMS = 4
 #: A quantised input of the model that is this many times its calibrated peak is an error.
 _FAR_OUTSIDE = 16
 _UNMET = "Leave it out, or let the precision constraints be `prefer` and not `obey`."
@@ -222,6 +225,8 @@ def _has_odd_channels(layer: Layer) -> bool:
 
 
 def _grows(x: Value) -> bool:
+    if isinstance(x.op, p.Reduce) and x.op.kind == "sum":
+        return not dims.at_most(dims.product(x.inputs[0].shape[axis] for axis in x.op.axes), _FEW_TERMS)
     is_power = x.fn == "mul" and any(y.fn == "mul" and y.inputs[0] is y.inputs[1] for y in (x, *x.inputs))
     is_total = isinstance(x.op, p.Reduce | p.Scan) and x.op.kind in ("sum", "prod")
     return is_power or is_total or x.fn in ("exp", "pow")
