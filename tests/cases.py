@@ -209,6 +209,23 @@ CASES = {
         zero=0.0,
         minus_infinity=-np.inf,
     ),
+    "attention_as_one_operator": Case(
+        model(
+            """(float[B,4,S,16] q, float[B,2,S,16] k, float[B,2,S,16] v, float[S,S] bias) => (y) {
+                y = Attention<is_causal=1, softcap=5.0>(q, k, v, bias)
+            }""",
+            23,
+        ),
+        [{"B": 2, "S": 19}, {"B": 1, "S": 70}],
+    ),
+    "attention_with_rows_left_out": attention(
+        "m = Unsqueeze(rows, axes) scores = Where(m, minus_infinity, scaled)",
+        ", bool[B,S] rows",
+        after="p = Where(m, zero, soft)",
+        axes=[1, 3],
+        zero=0.0,
+        minus_infinity=-np.inf,
+    ),
     "attention_regrouped_with_two_biases": Case(
         model(
             """(float[6,S,16] x) => (y) {

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, attention
 from support import assert_close, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
@@ -64,11 +64,22 @@ def test_what_only_resembles_gelu_is_left_alone():
     assert "gelu" not in census(optimise(graph_of(model(text, root=1.4142, one=1.0, half=0.5))))
 
 
-@pytest.mark.parametrize("name", ["attention", "attention_lowest_mask", "attention_infinite_mask"])
-def test_attention_is_one_product_and_one_kernel(name):
-    counts = census(optimise(graph_of(CASES[name].proto)))
+@pytest.mark.parametrize("suffix", ["", "_lowest_mask", "_infinite_mask", "_with_rows_left_out"])
+def test_attention_is_one_product_and_one_kernel(suffix):
+    counts = census(optimise(graph_of(proto := CASES[f"attention{suffix}"].proto)))
     assert (counts["MatMul"], counts["Attention"], counts["Reduce"]) == (1, 1, 0)
-    assert ["MatMul", "Add"] * 3 in kernels_of(CASES[name].proto)
+    assert ["MatMul", "Add"] * 3 in kernels_of(proto)
+
+
+def test_onnxs_own_attention_is_fused():
+    counts = census(optimise(graph_of(CASES["attention_as_one_operator"].proto)))
+    assert (counts["MatMul"], counts["Attention"]) == (0, 1)
+
+
+def test_weights_that_are_zeroed_one_by_one_are_not_taken_for_rows():
+    case = attention("scores = Identity(scaled)", ", bool[S,S] m", after="p = Where(m, zero, soft)", zero=0.0)
+    feeds = next(iter(case.feeds()))
+    assert_close(tk.build(case.proto, "cpu").run(feeds), witness(case.proto, feeds))
 
 
 @pytest.mark.parametrize(("name", "count"), [("regrouped_with_two_biases", 2), ("transposed", 1)])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from tensorkiln.ir import dims, expr
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.expr import Expr
-from tensorkiln.ir.graph import Value, nodes_of
+from tensorkiln.ir.graph import Value, is_by_channel, nodes_of, unbroadcast
 from tensorkiln.ir.types import F32
-from tensorkiln.passes.patterns import Pattern, match
+from tensorkiln.passes.patterns import Pattern, is_rounding, match, roundings, unrounded, widened
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 
 #: How many maps may lie between the product of Q and K and the softmax.
@@ -35,6 +35,22 @@ def recognise_gelu(g: Rewriter, value: Value) -> Value | None:
     return found["x"].apply("gelu") if found else None
 
 
+@rewrites("add")
+def add_bias_before_rounding(g: Rewriter, value: Value) -> Value | None:
+    """A 16-bit MatMul and the Add of its bias round once, as a Gemm does."""
+    for x, bias in (value.inputs, value.inputs[::-1]):
+        product = _only_for(g, x)
+        if product and product is not x and isinstance(product.op, p.MatMul) and is_by_channel(bias):
+            return product + bias
+    return None
+
+
+def _only_for(g: Rewriter, value: Value) -> Value | None:
+    """What `value` is a rounding of, if nothing else needs either."""
+    chain = roundings(value)
+    return None if any(map(g.shared, chain)) else chain[-1]
+
+
 def _averaged(value: Value) -> tuple[Value, tuple[int, ...]] | None:
     """(x, axes) if `value` is the mean of x along those axes."""
     if value.fn != "div" or not isinstance((total := value.inputs[0]).op, p.Reduce) or total.op.kind != "sum":
@@ -59,10 +75,11 @@ def recognise_norm(g: Rewriter, value: Value) -> Value | None:
 
 
 def _unscaled(g: Rewriter, x: Value) -> tuple[Value, float]:
-    """(y, s) with x = y * s, looking through views."""
-    if isinstance(x.op, p.View):
+    """(y, s) with x = y * s, looking through views, and through roundings that are exact for y."""
+    if isinstance(x.op, p.View) or is_rounding(x):
         source, scale = _unscaled(g, x.inputs[0])
-        return g.like(x, source), scale
+        is_exact = x.dtype in (F32, *(y.dtype for y in roundings(source)))
+        return (g.like(x, source), scale) if is_exact else (x, 1.0)
     if x.fn in ("mul", "div") and (number := x.inputs[1].number) and math.isfinite(number):
         return x.inputs[0], number if x.fn == "mul" else 1 / number
     return x, 1.0
@@ -74,27 +91,29 @@ def recognise_attention(g: Rewriter, value: Value) -> Value | None:
     a, b = value.inputs
     if value.dtype != F32 or b.rank != value.rank:
         return None
-    if b.op == p.Transpose((*range(b.rank - 2), b.rank - 1, b.rank - 2)) and not g.shared(b):
-        turned = _attention(g, b.inputs[0], g.move_axis(a, -1, -2), value)
+    if (view := _only_for(g, b)) and view.op == p.Transpose((*range(b.rank - 2), b.rank - 1, b.rank - 2)):
+        turned = _attention(g, view.inputs[0], g.move_axis(a, -1, -2), value)
         if turned:
             return g.move_axis(turned, -1, -2)
     return _attention(g, a, b, value)
 
 
 def _attention(g: Rewriter, weights: Value, v: Value, product: Value) -> Value | None:
-    inner = weights.inputs[0] if _regroups(weights) else weights
+    # The scores are never formed, so nothing else may need them.
+    inner = _only_for(g, weights)
+    inner = _only_for(g, inner.inputs[0]) if inner and _regroups(inner) else inner
+    if not inner:
+        return None
+    # Rows that are wholly masked become zeros: by their NaN in PyTorch, and by their mask in ONNX's Attention.
     guarded = match(("select", ("not", ("eq", "w", "w")), 0.0, "w"), inner)
-    softmax = guarded["w"] if guarded else inner
+    zeroed = guarded or match(("select", "rows", 0.0, "w"), inner) or {"w": inner}
+    softmax, rows = unrounded(zeroed["w"]), zeroed.get("rows")
     if softmax.op != p.Softmax(softmax.rank - 1):
         return None
-    # The scores are never formed, so nothing else may need them.
+    if rows and (unbroadcast(rows).shape[-1] != 1 or not _only_for(g, zeroed["w"])):
+        return None
     found = _product_behind(g, softmax.inputs[0])
-    if (
-        not found
-        or g.shared(weights)
-        or g.shared(inner)
-        or (found.inputs[1].rank, found.shape) != (v.rank, weights.shape)
-    ):
+    if not found or (found.inputs[1].rank, found.shape) != (v.rank, weights.shape):
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(g, x) for x in found.inputs)
     if not all(isinstance(size, int) and 0 < size <= WIDEST_HEAD for size in (q.shape[-1], v.shape[-1])):
@@ -104,7 +123,11 @@ def _attention(g: Rewriter, weights: Value, v: Value, product: Value) -> Value |
     score = _as_expression(g, softmax.inputs[0], found, raw, extras)
     operands = [q, g.move_axis(k, -1, -2), v, *extras]
     op = p.Attention(score, bool(guarded), nodes=nodes_of(found, product))
-    return g.add(op, operands, F32, (*weights.shape[:-1], v.shape[-1]))
+    y = g.add(op, operands, F32, (*weights.shape[:-1], v.shape[-1]))
+    if not rows:
+        return y
+    rows = g.broadcast(unbroadcast(rows), (*rows.shape[:-1], 1))
+    return g.reshape(rows, (*y.shape[:-1], 1)).select(0.0, y)
 
 
 def _regroups(value: Value) -> bool:
@@ -114,25 +137,29 @@ def _regroups(value: Value) -> bool:
 
 def _product_behind(g: Rewriter, scores: Value, depth: int = LONGEST_SCORE) -> Value | None:
     """The matrix product that `scores` is computed from, element by element."""
-    if g.shared(scores) or depth == 0:
+    if not (source := _only_for(g, scores)) or depth == 0:
         return None
-    if isinstance(scores.op, p.MatMul):
-        return scores
-    sources = scores.inputs if scores.fn or _regroups(scores) else ()
+    if isinstance(source.op, p.MatMul):
+        return source
+    sources = source.inputs if source.fn or _regroups(source) else ()
     return next(filter(None, (_product_behind(g, x, depth - 1) for x in sources)), None)
 
 
 def _as_expression(g: Rewriter, scores: Value, product: Value, raw: Expr, extras: list[Value]) -> Expr:
-    """The maps from `product` to `scores` as one expression. Their other operands are added to `extras`."""
-    if scores is product:
+    """The maps from `product` to `scores` as one expression. Their other operands are added to `extras`.
+
+    Scores are never stored, so they are not rounded to 16 bits.
+    """
+    source, dtype = unrounded(scores), widened(scores.dtype)
+    if source is product:
         return raw
     if scores.number is not None:
-        return expr.const(scores.number, scores.dtype)
+        return expr.const(scores.number, dtype)
     if _product_behind(g, scores) is product:
-        args = [_as_expression(g, x, product, raw, extras) for x in scores.inputs]
-        return Expr(scores.fn, scores.dtype, args) if scores.fn else args[0]
-    extras.append(g.reshape(scores, product.shape))
-    return expr.arg(len(extras), scores.dtype)
+        args = [_as_expression(g, x, product, raw, extras) for x in source.inputs]
+        return Expr(source.fn, dtype, args) if source.fn else args[0]
+    extras.append(g.reshape(scores.cast(dtype), product.shape))
+    return expr.arg(len(extras), dtype)
 
 
 @rewrites(p.Softmax)
@@ -177,5 +204,5 @@ def expand_norm(g: Rewriter, value: Value) -> Value:
     return centred * (1 / (g.mean(centred * centred, axes) + value.op.epsilon).apply("sqrt"))
 
 
-RECOGNISE = (recognise_gelu, recognise_norm, recognise_attention)
+RECOGNISE = (add_bias_before_rounding, recognise_gelu, recognise_norm, recognise_attention)
 EXPAND = (expand_softmax, expand_norm)

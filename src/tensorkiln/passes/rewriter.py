@@ -12,6 +12,7 @@ from tensorkiln.ir.graph import Graph, Origin, Value, unmoved
 from tensorkiln.ir.primitives import Broadcast, Op, Reshape, View
 from tensorkiln.ir.signature import NO_BAD_INDEX
 from tensorkiln.ir.types import DType
+from tensorkiln.passes.patterns import is_rounding
 
 Root = type[Op] | str
 
@@ -99,11 +100,13 @@ class Rewriter(Builder):
 def _adopt_orphans(before: Graph, after: Graph, new: dict[Value, Value]) -> None:
     """An ONNX node whose values were all rewritten away becomes an origin of the value that absorbed it."""
     live = set(after.values)
-    computing = {o for x in before.values if not x.static and not isinstance(x.op, View) for o in x.origins}
+    working = (x for x in before.values if not (x.static or isinstance(x.op, View) or is_rounding(x)))
+    computing = {origin for x in working for origin in x.origins}
 
     def own(value: Value) -> set[Origin]:
-        """A view that several nodes share, such as a broadcast mask, is not where any of them computes."""
-        return value.origins - computing if isinstance(value.op, Broadcast | Reshape) else value.origins
+        """What several nodes share, such as a broadcast mask or a widened operand, is not where any computes."""
+        is_shared = isinstance(value.op, Broadcast | Reshape) or is_rounding(value)
+        return value.origins - computing if is_shared else value.origins
 
     placed = {origin for value in live if not value.static for origin in own(value)}
     pending: dict[Value, set[Origin]] = {}

@@ -4,6 +4,7 @@ from tensorkiln.ir import dims, folding
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.builder import replaced
 from tensorkiln.ir.graph import Value, unbroadcast
+from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.types import BOOL, F16, F32, F64, I32, I64, identity_of
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 
@@ -107,7 +108,8 @@ def select_now(g: Rewriter, value: Value) -> Value | None:
 def skip_exact_cast(g: Rewriter, value: Value) -> Value | None:
     """A float that is widened and then cast is cast directly."""
     wide = value.inputs[0]
-    if wide.fn != "cast" or (wide.inputs[0].dtype, wide.dtype) not in ((F16, F32), (F16, F64), (F32, F64)):
+    exact = ((F16, F32), (BF16, F32), (F16, F64), (F32, F64))
+    if wide.fn != "cast" or (wide.inputs[0].dtype, wide.dtype) not in exact:
         return None
     return wide.inputs[0].cast(value.dtype)
 
@@ -167,8 +169,11 @@ def index_by_position(g: Rewriter, value: Value) -> Value | None:
 def reduce_fill(g: Rewriter, value: Value) -> Value | None:
     """A sum of zeros is zero, and likewise for each kind. An index check that cannot fail ends here."""
     assert isinstance(value.op, p.Reduce)
-    x = value.inputs[0]
-    return g.like(x, shape=value.shape) if x.number == identity_of(value.op.kind, x.dtype) else None
+    (x,), kind = value.inputs, value.op.kind
+    if x.number is None:
+        return None
+    picks_one = kind in ("max", "min") and all(dims.at_most(1, x.shape[axis]) for axis in value.op.axes)
+    return g.like(x, shape=value.shape) if picks_one or x.number == identity_of(kind, x.dtype) else None
 
 
 @rewrites(p.Reduce)

@@ -13,8 +13,9 @@ from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.narrow import BF16, SMALL_INTEGERS
-from tensorkiln.ir.types import F32, I32, Array, DType, Number, is_plain
+from tensorkiln.ir.types import F32, I32, Array, DType, Number
 from tensorkiln.passes.rewriter import Rewriter
+from tensorkiln.passes.simplify import RULES
 
 
 def _holder(dtype: DType) -> DType:
@@ -67,7 +68,7 @@ def _encoded(x: Value, dtype: DType) -> Value:
 
 class _Unwrapper(Rewriter):
     def __init__(self, is_known: Callable[[DType], bool]) -> None:
-        super().__init__([])
+        super().__init__(RULES)
         self._is_known = is_known
 
     def rebuild(self, old: Value, inputs: list[Value]) -> Value:
@@ -93,6 +94,6 @@ class _Unwrapper(Rewriter):
         return self.add(op, inputs, holder, old.shape)
 
 
-def in_known_types(graph: Graph, is_known: Callable[[DType], bool] = is_plain) -> Graph:
+def in_known_types(graph: Graph, is_known: Callable[[DType], bool]) -> Graph:
     is_done = all(is_known(value.dtype) for value in (*graph.values, *graph.asides))
     return graph if is_done else _Unwrapper(is_known).run(graph)

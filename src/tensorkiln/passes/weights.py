@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Graph, Value, ancestry, is_by_channel, is_parameter, nodes_of, unbroadcast
 from tensorkiln.ir.types import is_float
+from tensorkiln.passes.patterns import is_rounding, unrounded
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 from tensorkiln.passes.simplify import RULES
 
@@ -82,12 +83,12 @@ class _SiblingMerger(Rewriter):
                 and value not in roots
             ):
                 a, b = value.inputs
-                if b.static and b.rank == 2 and _is_used_as_it_is(graph, value):
-                    families[a, kind_of(value)].append(value)
-        # Each product stands for itself, or for the addition of its bias.
+                if b.static and b.rank == 2 and _is_used_as_it_is(graph, end := _finished(graph, value)):
+                    families[a, end.dtype, kind_of(value)].append(value)
+        # Each product stands for itself, with its bias and its rounding if it has them.
         self._members: dict[Value, list[tuple[Value, Value]]] = {}
         for products in families.values():
-            family = [(product, _with_bias(graph, product)) for product in products]
+            family = [(product, _finished(graph, product)) for product in products]
             self._members |= {end: family for _, end in family if len(family) > 1}
         self._copies: dict[Value, Value] = {}
 
@@ -98,6 +99,7 @@ class _SiblingMerger(Rewriter):
         return self._copies[parameter]
 
     def _bias(self, product: Value, end: Value) -> Value:
+        end = unrounded(end)
         added = [self._copy(x) for x in end.inputs if end.fn and x is not product]
         return (added and _channel_vector(self, added[0])) or self.fill(0, end.dtype, end.shape[-1:])
 
@@ -110,23 +112,28 @@ class _SiblingMerger(Rewriter):
         x, joined = self._copies[family[position][0].inputs[0]], self.concat(weights, 1)
         op = p.MatMul(nodes=nodes_of(*(product for product, _ in family)))
         merged = self.add(op, [x, joined], x.dtype, (*x.shape[:-1], joined.shape[1]))
-        if any(end.fn for _, end in family):
+        if any(unrounded(end).fn for _, end in family):
             merged = merged + self.concat([self._bias(*member) for member in family], 0)
         start = sum(weight.shape[1] for weight in weights[:position])
-        self._copies[old] = self.narrow(merged, old.rank - 1, start, old.shape[-1])
+        self._copies[old] = self.narrow(merged.cast(old.dtype), old.rank - 1, start, old.shape[-1])
         return self._copies[old]
 
 
-def _with_bias(graph: Graph, product: Value) -> Value:
-    """The product, or the addition of its bias if that is its only use."""
-    user, *others = graph.users[product]
-    return user if not others and user.fn == "add" and any(map(is_by_channel, user.inputs)) else product
+def _finished(graph: Graph, value: Value) -> Value:
+    """A product after the addition of its bias and its rounding, as far as each is its only use."""
+    for follows in (lambda y: y.fn == "add" and any(map(is_by_channel, y.inputs)), is_rounding):
+        if len(users := graph.users[value]) == 1 and follows(users[0]):
+            value = users[0]
+    return value
 
 
 def _is_used_as_it_is(graph: Graph, value: Value) -> bool:
     """Merging would cost a product its fused activation, so it is only for those that have none."""
-    users = graph.users[_with_bias(graph, value)]
-    return bool(users) and all(isinstance(user.op, p.View | p.Attention | p.MatMul) for user in users)
+    return bool(graph.users[value]) and all(
+        isinstance(user.op, p.View | p.Attention | p.MatMul)
+        or (is_rounding(user) and _is_used_as_it_is(graph, user))
+        for user in graph.users[value]
+    )
 
 
 def merge_sibling_products(graph: Graph, kind_of: Callable[[Value], Hashable]) -> Graph:

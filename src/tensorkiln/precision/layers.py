@@ -70,13 +70,19 @@ class Layer:
     @property
     def own_precision(self) -> str:
         """The narrowest type that the model itself has all of its operands in."""
-        found = set(map(_stored_precision, self.operands))
-        return found.pop() if len(found) == 1 else "fp32"
+        return _common_precision(self.operands)
+
+
+def _common_precision(values: Sequence[Value]) -> str:
+    found = set(map(_stored_precision, values))
+    return found.pop() if len(found) == 1 else "fp32"
 
 
 def _stored_precision(x: Value) -> str:
     while isinstance(x.op, p.View | p.Pad) and getattr(x.op, "value", 0) == 0:
         x = x.inputs[0]
+    if isinstance(x.op, p.Concat):
+        return _common_precision(x.inputs)
     if x.fn == "cast" and x.inputs[0].dtype == F16:
         return "fp16"
     return "bf16" if match(("bitcast", ("shl", "bits", 16)), x) else "fp32"
