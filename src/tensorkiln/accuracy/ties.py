@@ -16,13 +16,16 @@ import numpy as np
 from tensorkiln.accuracy.measure import ELEMENT_LIMITS, LEAST_LIMIT, NOTHING, usual_size
 from tensorkiln.ir.evaluate import Adjust, compute
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.narrow import SMALL_FLOATS
+from tensorkiln.ir.narrow import BF16, SMALL_FLOATS
 from tensorkiln.ir.reference import oracle_types
-from tensorkiln.ir.types import F32, F64, Array
+from tensorkiln.ir.types import F16, F32, F64, Array
 from tensorkiln.runtime.engine import Engine
 
-#: How near to half way a number must be, in steps. Rounding errors in FP32 stay far below this.
-NEAR = 0.02
+#: How near to half way a number must be, in steps. Rounding errors in FP32 stay far below the first, and those
+#: of a model that computes in float16 mostly below the second.
+_NEAR, _NEAR_IN_16_BITS = 0.02, 0.2
+#: What may lie between a number and its rounding, or between that and a tensor: a shift, a clip and casts.
+_INCIDENTAL = ("add", "min", "max", "cast")
 #: How near to any other step, as a share of its size. So far may one element of an output be off in FP32.
 _CLOSE = ELEMENT_LIMITS * LEAST_LIMIT
 
@@ -40,13 +43,20 @@ def roundings(graph: Graph) -> dict[Value, Value]:
     behind: dict[Value, Value] = {}
     in_the_oracle, outputs = oracle_types(graph), set(graph.outputs.values())
     for value in (value for value in graph.values if not value.static):
-        if value.fn in ("add", "min", "max", "cast") and (x := value.inputs[0]) in behind and not x.names:
+        if value.fn in _INCIDENTAL and (x := value.inputs[0]) in behind and not x.names:
             behind[value] = behind[x]
         elif _is_to_the_nearest(value) or (
             _is_a_step(value) and value not in outputs and any(in_the_oracle(x) == F64 for x in value.inputs)
         ):
             behind[value] = value
     return {value: rounding for value, rounding in behind.items() if value.names}
+
+
+def _near(rounding: Value) -> float:
+    x = rounding.inputs[0]
+    while x.fn in _INCIDENTAL and x.dtype not in (F16, BF16):
+        x = x.inputs[0]
+    return _NEAR_IN_16_BITS if x.dtype in (F16, BF16) else _NEAR
 
 
 def _leaning(rounding: Value, operands: Sequence[Array], result: Array) -> Array:
@@ -104,7 +114,8 @@ class Ties:
                 and other.shape == ours.shape
             ):
                 step = other.astype(F64) - ours.astype(F64)
-                ties = np.abs(leanings.get(self.roundings[value], np.nan) / step - 1) <= 2 * NEAR
+                rounding = self.roundings[value]
+                ties = np.abs(leanings.get(rounding, np.nan) / step - 1) <= 2 * _near(rounding)
                 self.adopted += int(ties.sum())
                 ours = np.where(ties, other.astype(ours.dtype), ours)
             if value in theirs:
