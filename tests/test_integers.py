@@ -224,6 +224,52 @@ def test_ties_in_narrow_types_are_allowed_for(dtype, scale):
     assert verdict.passed and "agrees" in verdict.witness and verdict.outputs["x4"].limit == 1e-5
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [("int8", 0.03), ("float8_e4m3fn", 0.01)])
+def test_ties_in_a_float16_model_neither_fail_the_run_nor_raise_its_limit(dtype, scale):
+    layer = """q{0} = QuantizeLinear(x{0}, s, z)  d{0} = DequantizeLinear(q{0}, s, z)  m{0} = MatMul(d{0}, w)
+        x{1} = LayerNormalization(m{0}, gain) """
+    text = f"(float16[256,256] x0) => (x4) {{ {''.join(layer.format(n, n + 1) for n in range(4))} }}"
+    w, gain = np.float16(np.random.default_rng(0).normal(0, 1 / 16, (256, 256))), np.ones(256, np.float16)
+    proto = model(text, 21, w=w, s=np.float16(scale), z=np.zeros((), dtype), gain=gain)
+    verdict = verdict_of(proto, random_feeds(proto))
+    assert verdict.passed and "agrees" in verdict.witness and verdict.outputs["x4"].limit < 0.005
+
+
+FP8_TYPES = ["float8_e4m3fn", "float8_e5m2"]
+FP8_TARGETS = ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.device)]
+
+
+def built(proto, target):
+    return interpreted(proto) if target == "interpreter" else tk.build(proto, target)
+
+
+@pytest.mark.parametrize("dtype", FP8_TYPES)
+@pytest.mark.parametrize("target", FP8_TARGETS)
+def test_every_fp8_code_is_widened_exactly(dtype, target):
+    proto = model(f"({dtype.replace('_', '')}[256] x) => (y) {{ y = Cast<to=1>(x) }}", 21)
+    x = np.arange(256, dtype=np.uint8).view(dtype)
+    np.testing.assert_array_equal(built(proto, target).run({"x": x})["y"], x.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", FP8_TYPES)
+@pytest.mark.parametrize("target", FP8_TARGETS)
+@pytest.mark.parametrize(
+    ("op", "x", "w", "axis"), [("MatMul", [9, 64], [64, 24], 1), ("Conv", [1, 16, 5, 6], [24, 16, 3, 3], 0)]
+)
+def test_fp8_codes_are_multiplied_exactly_in_fp16(op, x, w, axis, dtype, target):
+    text = f"""(float{x} x) => (y) {{ q = QuantizeLinear(x, xs, xz)  f = DequantizeLinear(q, xs, xz)
+        g = DequantizeLinear<axis={axis}>(w, ws, wz)  y = {op}(f, g) }}"""
+    numbers = np.random.default_rng(0)
+    weights = {
+        "w": (30 * numbers.standard_normal(w)).astype(dtype),
+        "ws": np.float32(numbers.uniform(1, 2, 24)),
+    }
+    proto = model(text, 21, xs=2.0**-6, xz=np.zeros((), dtype), wz=np.zeros(24, dtype), **weights)
+    engine, feeds = built(proto, target), random_feeds(proto)
+    assert_close(engine.run(feeds), Evaluation(graph_of(proto), feeds).outputs)
+    assert engine.precision_plan.shares == {"fp32" if target == "cpu" else "fp16": 1.0}
+
+
 def oracle_given(graph, x, found):
     """Its output, if a runner `found` this in every element of the graph's one rounding."""
     (value,) = rounded = ties.roundings(graph)

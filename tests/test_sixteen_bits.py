@@ -75,6 +75,12 @@ def test_taps_keep_the_bits_and_blame_accuses_nothing(dtype, command, tmp_path):
     assert "No node is at fault" in command("debug", "blame", path, "--target", "cpu")
 
 
+@every_type
+def test_attention_reads_the_merged_product_in_place(dtype):
+    steps = tk.build(retyped(CASES["attention"].proto, dtype), "cuda:sm_80").program.plan.steps
+    assert [step.tactic.partition("(")[0] for step in steps[-2:]] == ["Tiles", "Flash"]
+
+
 def test_a_scale_that_makes_room_for_a_rounding_stays_before_it():
     text = """(float[1,4,8] x, float16[1,8,4] k, float16[1,4,8] v) => (y) {
         small = Mul(x, scale) q = Cast<to=10>(small) s = MatMul(q, k) w = Softmax(s) y = MatMul(w, v) }"""

@@ -3,7 +3,7 @@
 from tensorkiln.ir.types import named
 
 BF16 = named("bfloat16")
-FP8 = named("float8_e4m3fn")
+FP8, FP8_WIDE = named("float8_e4m3fn"), named("float8_e5m2")
 
 #: These are only moved and cast, never computed in. In memory each element has a byte to itself.
 SMALL_INTEGERS = tuple(map(named, ("int4", "uint4", "int2", "uint2")))

@@ -1,4 +1,7 @@
-"""Products of quantised tensors become products of bytes, with their scales and zero points outside the sum."""
+"""Products of quantised tensors become products of their codes, with scales and zero points outside the sum.
+
+The codes are bytes, or FP8 numbers as `storage` holds them in float16.
+"""
 
 from __future__ import annotations
 
@@ -30,15 +33,21 @@ def _affine(g: Rewriter, x: Value, depth: int = 12) -> _Affine | None:
         return None
     if x.fn == "cast" and x.inputs[0].dtype in (I8, U8):
         return _Affine(x.inputs[0])
+    if x.fn == "bitcast" and x.dtype == F16:
+        return _Affine(x)
     is_operation = isinstance(x.op, p.View) or x.fn in ("sub", "mul", "cast")
     if not is_operation or not (inner := _affine(g, x.inputs[0], depth - 1)):
         return None
     if x.fn == "cast":
         return inner if I32 not in (x.dtype, x.inputs[0].dtype) else None
     if x.fn == "mul":
-        return replace(inner, scale=unbroadcast(x.inputs[1])) if x.dtype == F32 and not inner.scale else None
+        if x.dtype != F32:
+            return None
+        return replace(inner, scale=unbroadcast(x.inputs[1] * inner.scale if inner.scale else x.inputs[1]))
     if x.fn == "sub":
         zero = unbroadcast(x.inputs[1])
+        if inner.codes.dtype == F16:
+            return inner if _vanishes(zero) else None
         is_whole = x.dtype == I32 or (
             zero.number in range(-128, 256) if zero.number is not None else _is_byte(zero)
         )
@@ -52,6 +61,10 @@ def _affine(g: Rewriter, x: Value, depth: int = 12) -> _Affine | None:
         return unbroadcast(g.like(x, g.broadcast(parameter, inner.codes.shape), dtype=parameter.dtype))
 
     return _Affine(g.like(x, inner.codes, dtype=inner.codes.dtype), viewed(inner.zero), viewed(inner.scale))
+
+
+def _vanishes(zero: Value) -> bool:
+    return zero.static and not evaluate_values([zero], {}, {})[0].any()
 
 
 def _is_byte(x: Value) -> bool:
@@ -87,15 +100,18 @@ def _by_output(g: Rewriter, parameter: Value, product: Value) -> Value:
 
 @rewrites(p.MatMul, p.Conv)
 def multiply_before_dequantising(g: Rewriter, product: Value) -> Value | None:
-    """(a * s) (b * t) = (a b) * s * t, for integers a and b."""
+    """(a * s) (b * t) = (a b) * s * t, for codes a and b."""
     w = product.inputs[1]
     terms = dims.product(w.shape[axis] for axis in summed_axes(w, groups_of(product)))
     if product.dtype != F32 or not dims.at_most(terms, LONGEST_SUM) or not (found := _operands(g, product)):
         return None
     a, b = found
-    centred = [x.codes.cast(I32) - x.zero if x.zero else x.codes.cast(I32) for x in found]
+    dtype, other = (F32 if x.codes.dtype == F16 else I32 for x in found)
+    if dtype != other or (dtype == F32 and not a.scale and not b.scale):
+        return None
+    centred = [x.codes.cast(dtype) - x.zero if x.zero else x.codes.cast(dtype) for x in found]
     scale = (a.scale or g.fill(1, F32)) * (_by_output(g, b.scale, product) if b.scale else 1)
-    return g.like(product, *centred, dtype=I32).cast(F32) * scale
+    return g.like(product, *centred, dtype=dtype).cast(F32) * scale
 
 
 def _as_type(g: Rewriter, x: _Affine, dtype: DType) -> _Affine:
@@ -104,8 +120,7 @@ def _as_type(g: Rewriter, x: _Affine, dtype: DType) -> _Affine:
     if codes.dtype != dtype:
         codes = codes.bitcast(U8).apply("xor", 128).bitcast(dtype)
         zero = (zero or g.fill(0, I32, [1] * codes.rank)) + (128 if dtype == U8 else -128)
-    vanishes = zero is None or (zero.static and not evaluate_values([zero], {}, {})[0].any())
-    return _Affine(codes, None if vanishes else zero)
+    return _Affine(codes, zero if zero and not _vanishes(zero) else None)
 
 
 def _times_ones(g: Rewriter, product: Value, w: Value) -> Value:

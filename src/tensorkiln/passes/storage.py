@@ -12,9 +12,9 @@ import numpy as np
 from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.narrow import BF16, SMALL_INTEGERS
-from tensorkiln.ir.types import F32, I32, Array, DType, Number
-from tensorkiln.passes.rewriter import Rewriter
+from tensorkiln.ir.narrow import BF16, FP8, FP8_WIDE, SMALL_INTEGERS
+from tensorkiln.ir.types import F16, F32, I32, Array, DType, Number
+from tensorkiln.passes.rewriter import Rewriter, rewrite, rewrites
 from tensorkiln.passes.simplify import RULES
 
 
@@ -27,6 +27,18 @@ def _bits(numbers: object, dtype: DType) -> Array:
         return np.asarray(numbers, I32 if dtype in SMALL_INTEGERS else F32).astype(dtype).view(_holder(dtype))
 
 
+def _in_float16(bits: Value, dtype: DType) -> Value:
+    """An FP8 number's fields in a type that every GPU multiplies quickly.
+
+    With four bits of exponent it comes out 256 times smaller, since the biases differ.
+    """
+    wide = bits.cast(I32)
+    magnitude = (wide & 127).apply("shl", 10 - ml_dtypes.finfo(dtype).nmant)
+    if dtype == FP8:
+        magnitude = (wide & 127).apply("eq", 127).select(0x7E00, magnitude)
+    return (magnitude | (wide & 128).apply("shl", 8)).cast(_holder(F16)).bitcast(F16)
+
+
 def _decoded(g: Rewriter, bits: Value, dtype: DType) -> Value:
     if dtype == BF16:
         return bits.cast(I32).apply("shl", 16).bitcast(F32)
@@ -37,6 +49,8 @@ def _decoded(g: Rewriter, bits: Value, dtype: DType) -> Value:
             if sign
             else bits.cast(I32) & (2 ** (32 - spare) - 1)
         )
+    if dtype in (FP8, FP8_WIDE):
+        return _in_float16(bits, dtype).cast(F32) * (256.0 if dtype == FP8 else 1.0)
     return g.take(g.literal(np.arange(256, dtype=np.uint8).view(dtype).astype(F32), F32), 0, bits)
 
 
@@ -64,6 +78,15 @@ def _encoded(x: Value, dtype: DType) -> Value:
         negative = (x.bitcast(I32) < 0) & ((result > 0) | bool(code(-0.0)))
         result = negative.select(result | (code(-1.0) - code(1.0)), result)
     return x.is_nan().select(code(np.nan), result)
+
+
+@rewrites("cast")
+def widen_before_viewing(g: Rewriter, value: Value) -> Value | None:
+    """The kernel that makes a bfloat16 tensor can then store it as a product wants it, and not as bits."""
+    view = value.inputs[0]
+    if view.dtype != BF16 or not isinstance(view.op, p.View):
+        return None
+    return g.like(view, view.inputs[0].cast(value.dtype), dtype=value.dtype)
 
 
 class _Unwrapper(Rewriter):
@@ -96,4 +119,4 @@ class _Unwrapper(Rewriter):
 
 def in_known_types(graph: Graph, is_known: Callable[[DType], bool]) -> Graph:
     is_done = all(is_known(value.dtype) for value in (*graph.values, *graph.asides))
-    return graph if is_done else _Unwrapper(is_known).run(graph)
+    return graph if is_done else _Unwrapper(is_known).run(rewrite(graph, widen_before_viewing))
