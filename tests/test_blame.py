@@ -73,6 +73,13 @@ def test_nor_where_the_model_itself_rounds(name, blame):
     assert not blame(proto, random_feeds(proto), status=0)[0]
 
 
+def test_nor_where_it_rounds_a_constant_that_a_sine_magnifies(blame):
+    text = "(float16[64,8] x) => (y) { angles = Mul(places, rates)  s = Sin(angles)  y = Mul(x, s) }"
+    places, rates = np.float16(np.arange(64)[:, None]), np.float16(np.linspace(0.3, 0.9, 8))
+    proto = model(text, places=places, rates=rates)
+    assert not blame(proto, random_feeds(proto), status=0)[0]
+
+
 TWO = (
     "(float[8,32] x) => (y) { [one] a = MatMul(x, v) [relu] r = Relu(a) [two] b = MatMul(r, w) y = Tanh(b) }"
 )

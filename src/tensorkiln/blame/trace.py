@@ -22,8 +22,9 @@ from tensorkiln.ir import dims
 from tensorkiln.ir import primitives as p
 from tensorkiln.ir.evaluate import Adjust, evaluate_values
 from tensorkiln.ir.graph import Graph, Value, ancestry
+from tensorkiln.ir.narrow import BF16
 from tensorkiln.ir.reference import Evaluation, oracle_types
-from tensorkiln.ir.types import F32, F64, Array, is_float
+from tensorkiln.ir.types import F16, F32, F64, Array, is_float
 
 #: Rounding explains this many units of error.
 UNITS_EXPLAINED = 4
@@ -164,14 +165,8 @@ class Trace:
         given = self._sources(value) if made > unit else None
         if given and explained < made < np.inf:
             # Rounding is magnified where terms cancel, or where a function is steep.
-            rng = np.random.default_rng(0)
-            noisy = {
-                v: x * (1 + unit * rng.standard_normal(x.shape, F32)) if is_float(x.dtype) else x
-                for v, x in given.items()
-            }
-            explained = max(
-                explained, min(UNITS_EXPLAINED * difference(self.local(value, noisy), expected), 1.0)
-            )
+            shaken = self._shaken(value, given, unit)
+            explained = max(explained, min(UNITS_EXPLAINED * difference(shaken, expected), 1.0))
         if not row.explained or made / explained > row.made / row.explained:
             row.made, row.explained = made, explained
             # Clipping is worth naming even where it stays within what 8 bits could explain.
@@ -188,6 +183,18 @@ class Trace:
                 self.suspects = ranked[:_MOST_SUSPECTS]
                 self.left_out.discard(row.name)
                 self.left_out.update(s.row.name for s in ranked[_MOST_SUSPECTS:] if s.excess > 1)
+
+    def _shaken(self, value: Value, given: Mapping[Value, Array], unit: float) -> Array:
+        """With noise in the operands, and wherever the model rounds a constant, which no tap shows."""
+        rng = np.random.default_rng(0)
+
+        def noisy(x: Array) -> Array:
+            return x * (1 + unit * rng.standard_normal(x.shape, F32)) if is_float(x.dtype) else x
+
+        def rounded(v: Value, x: Array) -> Array:
+            return noisy(x) if v.static and v.fn == "cast" and v.dtype in (F16, BF16) else x
+
+        return self.local(value, {v: noisy(x) for v, x in given.items()}, rounded)
 
     def _sources(self, value: Value) -> dict[Value, Array] | None:
         """None if it cannot be computed by itself, as when it reads what a loop carries."""
