@@ -73,6 +73,14 @@ def test_nor_where_the_model_itself_rounds(name, blame):
     assert not blame(proto, random_feeds(proto), status=0)[0]
 
 
+@pytest.mark.parametrize("node", ["Cast<to=1>(m)", "Identity(m)", "Reshape(m, same)"])
+def test_nor_in_a_node_that_changes_nothing_after_a_narrow_one(node, blame):
+    proto = model(
+        f"(float[8,32] x) => (y) {{ m = MatMul(x, w)  c = {node}  y = Tanh(c) }}", w=(32, 32), same=[8, 32]
+    )
+    assert not blame(proto, random_feeds(proto), "--int8", status=0)[0]
+
+
 def test_nor_where_it_rounds_a_constant_that_a_sine_magnifies(blame):
     text = "(float16[64,8] x) => (y) { angles = Mul(places, rates)  s = Sin(angles)  y = Mul(x, s) }"
     places, rates = np.float16(np.arange(64)[:, None]), np.float16(np.linspace(0.3, 0.9, 8))

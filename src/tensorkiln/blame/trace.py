@@ -155,9 +155,10 @@ class Trace:
             ):
                 self._spoilt.add(name)
             if found.shape == expected.shape:
-                self._latest[value] = found
-        with np.errstate(all="ignore"):
-            return self._latest[value].astype(expected.dtype) if value in self._latest else expected
+                # A node that changes nothing gives the value another name, which goes on from this one too.
+                with np.errstate(all="ignore"):
+                    self._latest[value], expected = found, found.astype(expected.dtype)
+        return expected
 
     def _compare(self, row: Row, value: Value, trip: int, found: Array, expected: Array) -> None:
         made, unit = difference(found, expected), self.observed.unit(row.theirs)
