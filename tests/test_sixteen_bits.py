@@ -81,6 +81,18 @@ def test_attention_reads_the_merged_product_in_place(dtype):
     assert [step.tactic.partition("(")[0] for step in steps[-2:]] == ["Tiles", "Flash"]
 
 
+@every_type
+def test_a_merged_product_is_refitted_by_the_models_names(dtype):
+    case, rng = CASES["attention"], np.random.default_rng(1)
+    proto, feeds = retyped(case.proto, dtype), {"x": case.feeds()[0]["x"].astype(dtype)}
+    new = {"wk": rng.normal(0, 0.1, (128, 128)).astype(dtype), "bv": rng.normal(0, 1, 128).astype(dtype)}
+    engine = tk.build(proto, "cpu", refittable=True)
+    engine.refit(new)
+    for weight in (w for w in proto.graph.initializer if w.name in new):
+        weight.CopyFrom(onnx.numpy_helper.from_array(new[weight.name], weight.name))
+    assert engine.run(feeds)["y"].tobytes() == tk.build(proto, "cpu").run(feeds)["y"].tobytes()
+
+
 def test_a_scale_that_makes_room_for_a_rounding_stays_before_it():
     text = """(float[1,4,8] x, float16[1,8,4] k, float16[1,4,8] v) => (y) {
         small = Mul(x, scale) q = Cast<to=10>(small) s = MatMul(q, k) w = Softmax(s) y = MatMul(w, v) }"""
