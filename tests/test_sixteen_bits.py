@@ -93,6 +93,13 @@ def test_a_merged_product_is_refitted_by_the_models_names(dtype):
     assert engine.run(feeds)["y"].tobytes() == tk.build(proto, "cpu").run(feeds)["y"].tobytes()
 
 
+def test_a_products_type_is_found_behind_a_long_chain_of_concatenations():
+    joins = " ".join(f"x{n + 1} = Concat<axis=0>(x{n}, x0)" for n in range(1200))
+    proto = model(f"(float[1,4] x0) => (y) {{ {joins} y = MatMul(x1200, w) }}", w=(4, 4))
+    (layer,) = find_layers([graph_of(proto)])
+    assert layer.own_precision == "fp32"
+
+
 def test_a_scale_that_makes_room_for_a_rounding_stays_before_it():
     text = """(float[1,4,8] x, float16[1,8,4] k, float16[1,4,8] v) => (y) {
         small = Mul(x, scale) q = Cast<to=10>(small) s = MatMul(q, k) w = Softmax(s) y = MatMul(w, v) }"""

@@ -70,19 +70,18 @@ class Layer:
     @property
     def own_precision(self) -> str:
         """The narrowest type that the model itself has all of its operands in."""
-        return _common_precision(self.operands)
-
-
-def _common_precision(values: Sequence[Value]) -> str:
-    found = set(map(_stored_precision, values))
-    return found.pop() if len(found) == 1 else "fp32"
+        found, seen, stack = set[str](), set(self.operands), list(self.operands)
+        while stack:
+            x = stack.pop()
+            if isinstance(x.op, p.View | p.Concat | p.Pad) and getattr(x.op, "value", 0) == 0:
+                stack += set(x.inputs) - seen
+                seen.update(x.inputs)
+            else:
+                found.add(_stored_precision(x))
+        return found.pop() if len(found) == 1 else "fp32"
 
 
 def _stored_precision(x: Value) -> str:
-    while isinstance(x.op, p.View | p.Pad) and getattr(x.op, "value", 0) == 0:
-        x = x.inputs[0]
-    if isinstance(x.op, p.Concat):
-        return _common_precision(x.inputs)
     if x.fn == "cast" and x.inputs[0].dtype == F16:
         return "fp16"
     return "bf16" if match(("bitcast", ("shl", "bits", 16)), x) else "fp32"
