@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from support import compiled
 
+import tensorkiln as tk
 from tensorkiln.ir import dims
 from tensorkiln.ir.scalar import LIBRARY
 from tensorkiln.runtime.executor import Context
@@ -47,6 +48,10 @@ def interpreted(proto, precision="fp32", pick=0, **options):
     target = InterpretedCuda(pick)
     engine = compiled(proto, target, precision, **options)
     return in_the_interpreter(engine, target)
+
+
+def built(proto, target):
+    return interpreted(proto) if target == "interpreter" else tk.build(proto, target)
 
 
 def in_the_interpreter(engine, target):

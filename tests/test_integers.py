@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir
 import pytest
-from interpreter import interpreted
+from interpreter import built, interpreted
 from support import assert_close, graph_of, model, random_feeds, witness
 
 import tensorkiln as tk
@@ -237,10 +237,6 @@ def test_ties_in_a_float16_model_neither_fail_the_run_nor_raise_its_limit(dtype,
 
 FP8_TYPES = ["float8_e4m3fn", "float8_e5m2"]
 FP8_TARGETS = ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.device)]
-
-
-def built(proto, target):
-    return interpreted(proto) if target == "interpreter" else tk.build(proto, target)
 
 
 @pytest.mark.parametrize("dtype", FP8_TYPES)

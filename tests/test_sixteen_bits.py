@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from cases import CASES
-from interpreter import interpreted
+from interpreter import built
 from support import graph_of, model, random_feeds
 from test_passes import census
 
@@ -57,7 +57,7 @@ def test_the_same_products_are_formed_and_take_the_models_type(name, dtype):
 )
 def test_they_err_no_more_than_rounding_after_each_node_does(name, target, dtype):
     graph = graph_of(proto := retyped(CASES[name].proto, dtype))
-    engine = interpreted(proto) if target == "interpreter" else tk.build(proto, target)
+    engine = built(proto, target)
     for feeds in CASES[name].feeds():
         feeds = {key: x.astype(dtype) if x.dtype == np.float32 else x for key, x in feeds.items()}
         exact, own = (evaluate(graph, feeds, oracle=oracle)["y"] for oracle in (True, False))

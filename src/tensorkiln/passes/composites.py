@@ -8,7 +8,7 @@ from tensorkiln.ir import primitives as p
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.graph import Value, is_by_channel, nodes_of, unbroadcast
 from tensorkiln.ir.types import F32
-from tensorkiln.passes.patterns import Pattern, is_rounding, match, roundings, unrounded, widened
+from tensorkiln.passes.patterns import Pattern, is_rounding, match, rounding_chain, unrounded, widened
 from tensorkiln.passes.rewriter import Rewriter, rewrites
 
 #: How many maps may lie between the product of Q and K and the softmax.
@@ -47,7 +47,7 @@ def add_bias_before_rounding(g: Rewriter, value: Value) -> Value | None:
 
 def _only_for(g: Rewriter, value: Value) -> Value | None:
     """What `value` is a rounding of, if nothing else needs either."""
-    chain = roundings(value)
+    chain = rounding_chain(value)
     return None if any(map(g.shared, chain)) else chain[-1]
 
 
@@ -78,7 +78,7 @@ def _unscaled(g: Rewriter, x: Value) -> tuple[Value, float]:
     """(y, s) with x = y * s, looking through views, and through roundings that are exact for y."""
     if isinstance(x.op, p.View) or is_rounding(x):
         source, scale = _unscaled(g, x.inputs[0])
-        is_exact = x.dtype in (F32, *(y.dtype for y in roundings(source)))
+        is_exact = x.dtype in (F32, *(y.dtype for y in rounding_chain(source)))
         return (g.like(x, source), scale) if is_exact else (x, 1.0)
     if x.fn in ("mul", "div") and (number := x.inputs[1].number) and math.isfinite(number):
         return x.inputs[0], number if x.fn == "mul" else 1 / number

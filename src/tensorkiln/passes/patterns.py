@@ -30,7 +30,7 @@ def is_rounding(value: Value) -> bool:
     return value.fn == "cast" and widened(value.dtype) == widened(value.inputs[0].dtype) == F32
 
 
-def roundings(value: Value) -> list[Value]:
+def rounding_chain(value: Value) -> list[Value]:
     """`value`, and each one behind it as far as the first that is no rounding."""
     chain = [value]
     while is_rounding(chain[-1]):
@@ -39,7 +39,7 @@ def roundings(value: Value) -> list[Value]:
 
 
 def unrounded(value: Value) -> Value:
-    return roundings(value)[-1]
+    return rounding_chain(value)[-1]
 
 
 def match(pattern: Pattern, value: Value) -> Found | None:
@@ -48,7 +48,7 @@ def match(pattern: Pattern, value: Value) -> Found | None:
 
 def _matches(pattern: Pattern, value: Value, found: Found, stored: DType) -> Iterator[Found]:
     """An exporter rounds a constant such as sqrt(2) to the type that its node's result is `stored` in."""
-    *casts, source = roundings(value)
+    *casts, source = rounding_chain(value)
     if isinstance(pattern, str):
         if unrounded(found.get(pattern, value)) is source:
             yield {pattern: value} | found

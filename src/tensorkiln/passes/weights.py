@@ -73,7 +73,7 @@ FOLD = (fold_shift_into_bias, fold_scale_into_conv)
 class _SiblingMerger(Rewriter):
     def __init__(self, graph: Graph, kind_of: Callable[[Value], Hashable]) -> None:
         super().__init__(RULES)
-        families: dict[Hashable, list[Value]] = defaultdict(list)
+        families: dict[Hashable, list[tuple[Value, Value]]] = defaultdict(list)
         roots = set(graph.roots)
         for value in graph.values:
             if (
@@ -84,11 +84,10 @@ class _SiblingMerger(Rewriter):
             ):
                 a, b = value.inputs
                 if b.static and b.rank == 2 and _is_used_as_it_is(graph, end := _finished(graph, value)):
-                    families[a, end.dtype, kind_of(value)].append(value)
+                    families[a, end.dtype, kind_of(value)].append((value, end))
         # Each product stands for itself, with its bias and its rounding if it has them.
         self._members: dict[Value, list[tuple[Value, Value]]] = {}
-        for products in families.values():
-            family = [(product, _finished(graph, product)) for product in products]
+        for family in families.values():
             self._members |= {end: family for _, end in family if len(family) > 1}
         self._copies: dict[Value, Value] = {}
 
